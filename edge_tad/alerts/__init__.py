@@ -1,0 +1,1 @@
+"""From evidence to a calibrated score, and from scores to events."""

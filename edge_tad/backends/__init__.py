@@ -1,0 +1,1 @@
+"""Runs ONNX graphs, on whichever inference library this device has."""

@@ -1,0 +1,52 @@
+"""The OpenVINO back end."""
+
+import os
+import threading
+from typing import Any
+
+from edge_tad.arrays import Array
+from edge_tad.backends.contract import Port
+from edge_tad.errors import ModelError
+
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # importing it would otherwise send a usage report
+import openvino
+
+
+class OpenVinoBackend:
+    name = "openvino"
+
+    def __init__(self) -> None:
+        self._core = openvino.Core()
+
+    def load(self, graph: bytes, threads: int = 0) -> "OpenVinoRunner":
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",  # left alone, it takes bf16 or f16 where the CPU has them
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,  # a pinned thread waits for the decoder while another core is free
+        }
+        try:
+            return OpenVinoRunner(self._core.compile_model(self._core.read_model(graph), "CPU", settings))
+        except RuntimeError as error:
+            raise ModelError("OpenVINO cannot load it as an ONNX graph") from error
+
+
+class OpenVinoRunner:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._local = threading.local()
+        self.inputs = tuple(
+            Port(
+                port.any_name,
+                tuple(side.get_length() if side.is_static else None for side in port.partial_shape),
+                port.element_type.to_dtype().name,
+            )
+            for port in model.inputs
+        )
+
+    def run(self, *inputs: Array) -> list[Array]:
+        if not hasattr(self._local, "request"):
+            self._local.request = self._model.create_infer_request()
+        try:
+            return list(self._local.request.infer(inputs, share_inputs=True).to_tuple())
+        except RuntimeError as error:
+            raise ModelError("OpenVINO cannot run the graph on this input") from error

@@ -1,0 +1,1 @@
+"""Latency of each stage."""

@@ -1,0 +1,1 @@
+"""Bundles: a manifest, ONNX graphs and their reference outputs, in one folder."""

@@ -1,0 +1,1 @@
+"""The `edge-tad` command."""

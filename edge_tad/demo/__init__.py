@@ -1,0 +1,1 @@
+"""A drawn traffic video to try the product on."""

@@ -1,0 +1,21 @@
+"""The errors that a user can cause. Each message names the thing and the cause."""
+
+
+class EdgeTadError(Exception):
+    """Anything that the command prints as one line, with no traceback."""
+
+
+class VideoError(EdgeTadError):
+    """A recording cannot be read."""
+
+
+class FrameError(EdgeTadError, ValueError):
+    """An array or a time handed to the SDK is not what it was declared to be."""
+
+
+class ModelError(EdgeTadError):
+    """A bundle, a graph or a back end cannot be used."""
+
+
+class ManifestError(EdgeTadError):
+    """A table of labelled clips cannot be understood."""

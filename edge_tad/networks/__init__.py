@@ -1,0 +1,1 @@
+"""The PyTorch modules behind the shipped graphs. Needs the `train` extra."""

@@ -1,0 +1,1 @@
+"""Drives recordings through streams."""

@@ -1,0 +1,1 @@
+"""Finds vehicles and people in a frame."""

@@ -1,0 +1,65 @@
+"""Boxes of road users, and the geometry they share."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import cv2
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.video.frame import Frame
+
+
+@dataclass(frozen=True)
+class RoadUsers:
+    boxes_xyxy: Array  # float32 (n, 4)
+    scores: Array  # float32 (n,), 0..1
+    people: Array  # bool (n,); the rest are vehicles, two-wheelers included
+
+
+class Finder(Protocol):
+    """Looks at one camera's frames, in order."""
+
+    def find(self, frame: Frame) -> RoadUsers:
+        """The road users in `frame`, in canvas pixels."""
+
+
+def intersections(first_xyxy: Array, second_xyxy: Array) -> Array:
+    """The area that each of the first boxes shares with each of the second: (n, m)."""
+    low = np.maximum(first_xyxy[:, None, :2], second_xyxy[None, :, :2])
+    sides = np.maximum(np.minimum(first_xyxy[:, None, 2:], second_xyxy[None, :, 2:]) - low, 0)
+    shared: Array = sides[..., 0] * sides[..., 1]
+    return shared
+
+
+def areas(boxes_xyxy: Array) -> Array:
+    area: Array = (boxes_xyxy[:, 2] - boxes_xyxy[:, 0]) * (boxes_xyxy[:, 3] - boxes_xyxy[:, 1])
+    return area
+
+
+def overlaps(first_xyxy: Array, second_xyxy: Array) -> Array:
+    """Intersection over union of each pair: (n, m)."""
+    shared = intersections(first_xyxy, second_xyxy)
+    ratio: Array = shared / np.maximum(areas(first_xyxy)[:, None] + areas(second_xyxy) - shared, 1e-6)
+    return ratio
+
+
+def distinct(found: RoadUsers, most_overlap: float = 0.5, at_most: int = 100) -> RoadUsers:
+    """Keeps the best box of each group that covers one road user, best first."""
+    corners = found.boxes_xyxy[:, :2] + found.people[:, None] * 1e5  # far apart, so a rider never removes the bicycle
+    xywh = np.concatenate([corners, found.boxes_xyxy[:, 2:] - found.boxes_xyxy[:, :2]], axis=1)
+    kept = np.asarray(cv2.dnn.NMSBoxes(xywh.tolist(), found.scores.tolist(), 0, most_overlap), np.intp)[:at_most]
+    return RoadUsers(found.boxes_xyxy[kept], found.scores[kept], found.people[kept])
+
+
+def best_pairs(affinity: Array, least: float) -> tuple[Array, Array]:
+    """Rows and columns matched one to one, best first, among those with an affinity above `least`."""
+    rows, columns = np.nonzero(affinity > least)
+    order = np.argsort(-affinity[rows, columns], kind="stable")
+    pairs: dict[int, int] = {}
+    taken = set()
+    for row, column in zip(rows[order].tolist(), columns[order].tolist(), strict=True):
+        if row not in pairs and column not in taken:
+            pairs[row] = column
+            taken.add(column)
+    return np.fromiter(pairs, np.intp), np.fromiter(pairs.values(), np.intp)

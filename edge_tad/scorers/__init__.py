@@ -1,0 +1,1 @@
+"""From frames to the evidence that a crash is happening."""

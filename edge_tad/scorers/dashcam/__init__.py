@@ -1,0 +1,1 @@
+"""The scorer for cameras on a moving vehicle."""

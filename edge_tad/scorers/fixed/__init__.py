@@ -1,0 +1,1 @@
+"""The scorer for fixed cameras."""

@@ -1,0 +1,1 @@
+"""Makes the built-in bundles. Needs the `train` extra."""

@@ -1,0 +1,176 @@
+"""Reads a video file through PyAV."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+
+from edge_tad.errors import VideoError
+from edge_tad.video.decoded import DecodedPicture
+from edge_tad.video.picture import size_problem
+from edge_tad.video.recording import Damage, Shot
+from edge_tad.video.sampling import slot
+from edge_tad.video.timeline import Timeline
+
+_TS_PACKET_BYTES = {".ts": 188, ".mts": 192, ".m2ts": 192}
+_MISSING_END_S = 1.0  # a header may promise this much more than the last picture's time
+
+
+class VideoFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._open() as (container, stream):
+            self._video_s = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
+            self.duration_s = self._video_s or (container.duration / av.time_base if container.duration else None)
+            self.fps = float(stream.average_rate or stream.guessed_rate or 25)
+            self._transport_stream = container.format.name == "mpegts"
+
+    def read(self) -> Generator[Shot | Damage, None, None]:
+        with self._open() as (container, stream):
+            timeline = Timeline(round(1e9 / self.fps))
+            pictures = 0
+            for item in _decode(container, stream, timeline):
+                if isinstance(item, str):
+                    yield Damage(timeline.now_ns, item)
+                    continue
+                pictures += 1
+                time_ns, problem = timeline.place(_stamp_ns(item, stream), (item.width, item.height))
+                if problem or item.is_corrupt:
+                    yield Damage(time_ns, problem or "part of a picture is corrupt")
+                yield Shot(_picture(item, stream), time_ns)
+        if not pictures:
+            raise VideoError("no picture in it can be decoded")
+        if self._cut_short(timeline.now_ns / 1e9):
+            yield Damage(timeline.now_ns, "the file is cut short")
+
+    def glimpses(self, count: int, length_s: float) -> Generator[list[Shot], None, None]:
+        with self._open() as (container, stream):
+            stride_s = max(length_s, (self.duration_s or 0) / count)
+            frames = _pictures(container, stream, 1 / self.fps)
+            first = last = next(frames, None)
+            origin_ns = first.time_ns if first else 0
+            for index in range(count):
+                if index and last and stride_s > 2 * length_s and stream.time_base:
+                    target_ns = origin_ns + index * stride_s * 1e9
+                    try:
+                        container.seek(int(target_ns / 1e9 / stream.time_base), stream=stream, backward=False)
+                        frames = _pictures(container, stream, 1 / self.fps)
+                    except av.FFmpegError:
+                        pass  # no key frame lies ahead, so the next stretch follows the last
+                    last = next(frames, None)
+                first = last
+                if first is None:
+                    return
+                for last in frames:
+                    if abs(last.time_ns - first.time_ns) >= length_s * 1e9:
+                        break
+                if last is first or last is None:
+                    return
+                yield [first, last]
+
+    def _cut_short(self, end_s: float) -> bool:
+        if self._transport_stream:  # it has no header to promise a length
+            size = self._path.stat().st_size
+            return all(size % packet for packet in _TS_PACKET_BYTES.values())
+        return self._video_s is not None and self._video_s - end_s > _MISSING_END_S + 1 / self.fps
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+        try:
+            if self._path.stat().st_size == 0:
+                raise VideoError("the file is empty")
+            # The prefix and the list keep a file's name, or a playlist inside it, from being taken as an address.
+            container = av.open(
+                f"file:{self._path}", container_options={"protocol_whitelist": "file"}, metadata_errors="replace"
+            )
+        except av.InvalidDataError:
+            raise VideoError(_why_unreadable(self._path)) from None
+        except (av.FFmpegError, OSError) as error:
+            raise VideoError(f"cannot be opened: {error.strerror}") from None
+        with container:
+            stream = container.streams.best("video")
+            if not isinstance(stream, av.VideoStream) or stream.disposition & av.stream.Disposition.attached_pic:
+                raise VideoError("it has no video stream")
+            if stream.codec_context is None:
+                raise VideoError("its video codec is not supported")
+            if stream.width and (problem := size_problem(stream.width, stream.height)):
+                raise VideoError(problem)
+            stream.thread_type = "AUTO"
+            yield container, stream
+
+
+def _decode(container: InputContainer, stream: av.VideoStream, timeline: Timeline) -> Iterator[av.VideoFrame | str]:
+    """The stream's pictures, and a cause for each failure.
+
+    A picture that is not the first of its slot is never scored. When no other picture depends on it either, the
+    decoder leaves it out, which changes no pixel of the rest.
+    """
+    decoder = stream.codec_context
+    earliest: dict[int, int] = {}
+    held = None
+    for packet in _packets(container, stream):
+        if isinstance(packet, str):
+            yield packet
+            continue
+        # One packet is held back so that the last is known, and is decoded to find where the recording ends.
+        packet, held = held, packet
+        if packet is None:
+            continue
+        time_ns = timeline.expected(_stamp_ns(packet, stream))
+        unscored = time_ns is not None and earliest.setdefault(slot(time_ns), time_ns) < time_ns
+        if time_ns is not None:
+            earliest[slot(time_ns)] = min(earliest[slot(time_ns)], time_ns)
+            if len(earliest) > 32:
+                del earliest[next(iter(earliest))]
+        decoder.skip_frame = "NONREF" if unscored and held.size else "DEFAULT"
+        yield from _decode_packet(stream, packet)
+    yield from _decode_packet(stream, held if held is not None and held.size else None)
+    if held is not None and held.size:
+        yield from _decode_packet(stream, None)
+
+
+def _decode_packet(stream: av.VideoStream, packet: "av.Packet | None") -> Iterator[av.VideoFrame | str]:
+    if packet is not None and packet.is_corrupt:
+        yield "data is missing"
+    try:
+        yield from stream.codec_context.decode(packet)
+    except av.FFmpegError as error:
+        yield f"a picture cannot be decoded: {error.strerror}"
+
+
+def _packets(container: InputContainer, stream: av.VideoStream) -> "Iterator[av.Packet | str]":
+    try:
+        yield from container.demux(stream)
+    except av.FFmpegError as error:
+        yield f"the rest of the file cannot be read: {error.strerror}"
+
+
+def _pictures(container: InputContainer, stream: av.VideoStream, period_s: float) -> Iterator[Shot]:
+    """Pictures that others depend on, with the file's own timestamps; damage is passed over."""
+    stream.codec_context.skip_frame = "NONREF"
+    for index, packet in enumerate(_packets(container, stream)):
+        for frame in () if isinstance(packet, str) else _decode_packet(stream, packet):
+            if not isinstance(frame, str):
+                stamp_ns = _stamp_ns(frame, stream)
+                yield Shot(_picture(frame, stream), round(index * period_s * 1e9) if stamp_ns is None else stamp_ns)
+
+
+def _picture(frame: av.VideoFrame, stream: av.VideoStream) -> DecodedPicture:
+    if problem := size_problem(frame.width, frame.height):
+        raise VideoError(problem)
+    return DecodedPicture(frame, float(stream.sample_aspect_ratio or 1))
+
+
+def _stamp_ns(item: "av.VideoFrame | av.Packet", stream: av.VideoStream) -> int | None:
+    base = stream.time_base
+    return None if item.pts is None or base is None else item.pts * base.numerator * 10**9 // base.denominator
+
+
+def _why_unreadable(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.read(12)
+    if head[4:8] == b"ftyp":
+        return "the MP4 has no index, as when a recording is cut off before it is closed"
+    return "it is not a video file"

@@ -1,0 +1,36 @@
+"""Turns a file's timestamps into time since its first picture."""
+
+# A longer leap is a clock that was set or two recordings that were joined, rather than time without pictures.
+_LONGEST_GAP_NS = 600 * 10**9
+# A clock that jumps is bridged with this much time, which is enough to restart a stream's frame history.
+_BRIDGE_NS = 800_000_000
+_LONGEST_DISORDER_NS = 500_000_000
+
+
+class Timeline:
+    def __init__(self, period_ns: int) -> None:
+        self._period_ns = period_ns
+        self._origin_ns: int | None = None
+        self._size: tuple[int, int] | None = None
+        self.now_ns = 0
+
+    def expected(self, stamp_ns: int | None) -> int | None:
+        """The time that a picture with this stamp will get, if the clock holds."""
+        return None if stamp_ns is None or self._origin_ns is None else stamp_ns - self._origin_ns
+
+    def place(self, stamp_ns: int | None, size: tuple[int, int]) -> tuple[int, str | None]:
+        """The next picture's time, and what broke the recording's run just before it, if anything."""
+        last_size, self._size = self._size, size
+        if last_size is None:
+            self._origin_ns = stamp_ns
+            return 0, None
+        problems = [] if size == last_size else [f"the picture size changes to {size[0]} x {size[1]}"]
+        time_ns = self.expected(stamp_ns)
+        if time_ns is None or -_LONGEST_DISORDER_NS <= time_ns - self.now_ns <= 0:
+            time_ns = self.now_ns + (self._period_ns if time_ns is None else 0)
+        elif stamp_ns is not None and not 0 < time_ns - self.now_ns <= _LONGEST_GAP_NS:
+            problems.append(f"the timestamps jump by {(time_ns - self.now_ns) / 1e9:+.0f} s")
+            time_ns = self.now_ns + _BRIDGE_NS
+            self._origin_ns = stamp_ns - time_ns
+        self.now_ns = time_ns
+        return time_ns, " and ".join(problems) or None
