@@ -27,11 +27,11 @@ class VideoFile:
             self.fps = float(stream.average_rate or stream.guessed_rate or 25)
             self._transport_stream = container.format.name == "mpegts"
 
-    def read(self) -> Generator[Shot | Damage, None, None]:
+    def read(self, every_picture: bool = False) -> Generator[Shot | Damage, None, None]:
         with self._open() as (container, stream):
             timeline = Timeline(round(1e9 / self.fps))
             pictures = 0
-            for item in _decode(container, stream, timeline):
+            for item in _decode(container, stream, None if every_picture else timeline):
                 if isinstance(item, str):
                     yield Damage(timeline.now_ns, item)
                     continue
@@ -101,11 +101,13 @@ class VideoFile:
             yield container, stream
 
 
-def _decode(container: InputContainer, stream: av.VideoStream, timeline: Timeline) -> Iterator[av.VideoFrame | str]:
+def _decode(
+    container: InputContainer, stream: av.VideoStream, timeline: Timeline | None
+) -> Iterator[av.VideoFrame | str]:
     """The stream's pictures, and a cause for each failure.
 
     A picture that is not the first of its slot is never scored. When no other picture depends on it either, the
-    decoder leaves it out, which changes no pixel of the rest.
+    decoder leaves it out, which changes no pixel of the rest. Without a `timeline` none is left out.
     """
     decoder = stream.codec_context
     earliest: dict[int, int] = {}
@@ -118,7 +120,7 @@ def _decode(container: InputContainer, stream: av.VideoStream, timeline: Timelin
         packet, held = held, packet
         if packet is None:
             continue
-        time_ns = timeline.expected(_stamp_ns(packet, stream))
+        time_ns = timeline.expected(_stamp_ns(packet, stream)) if timeline else None
         unscored = time_ns is not None and earliest.setdefault(slot(time_ns), time_ns) < time_ns
         if time_ns is not None:
             earliest[slot(time_ns)] = min(earliest[slot(time_ns)], time_ns)

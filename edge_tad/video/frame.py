@@ -15,6 +15,7 @@ Box = tuple[float, float, float, float]
 
 _FULL_RANGE = np.clip((np.arange(256) - 16) * 255 / 219 + 0.5, 0, 255).astype(np.uint8)
 _BAR_MEAN, _BAR_PEAK = 3, 40  # grey levels of a black bar; compression rings beside the picture's edge
+_BESIDE_BAR = 8
 _THINNEST_BAR, _THICKEST_BAR = 0.02, 0.36  # of the side; an upright phone video inside 16:9 has 0.34
 
 
@@ -87,7 +88,8 @@ def _bar(image: Array, axis: int, at_most: float, black: int) -> float:
     if lit.size == 0 or lit[0] >= most - 3:
         return at_most
     bar = int(lit[0]) / len(lines)
-    return bar if bar >= _THINNEST_BAR else 0.0
+    sharp_edge = ends[lit[0] + 2].mean() > black + _BESIDE_BAR  # a night sky fades in; a picture starts at once
+    return bar if bar >= _THINNEST_BAR and sharp_edge else 0.0
 
 
 def _without_bars(image: Array, bars: tuple[float, float]) -> Array:

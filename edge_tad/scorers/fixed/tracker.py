@@ -1,0 +1,135 @@
+"""Follows road users: their look carries each track from frame to frame, and detections keep its box true.
+
+Velocity comes from the look alone. A detector's box jitters and jumps when two vehicles touch, which is exactly
+when the velocity matters.
+"""
+
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.road_users.boxes import RoadUsers, areas, best_pairs, intersections, overlaps
+from edge_tad.scorers.fixed.predictor import blur_levels, follow
+from edge_tad.scorers.fixed.shake import Shake
+from edge_tad.video.frame import HEIGHT, WIDTH, Frame
+
+HISTORY = 40  # frames
+MOST_TRACKS = 48
+# What a track records at each frame. Velocities are in its own sizes a second.
+ACROSS, DOWN, SEEN, MISMATCH, PSNR, INSIDE, SLIP = range(7)
+TRACK = np.dtype(
+    [
+        ("id", np.int64),
+        ("box", np.float32, 4),
+        ("velocity", np.float32, 2),  # pixels a second
+        ("personhood", np.float32),
+        ("age", np.int32),
+        ("unseen", np.int32),
+        ("past", np.float32, (HISTORY, 7)),  # newest first
+    ]
+)
+_NEW_SCORE = 0.25
+_SMALLEST = 7  # pixels
+_GOOD_MATCH = 0.5  # mismatch
+_LONGEST_UNSEEN, _LONGEST_LOST = 30, 6  # frames without a detection: while the look holds, and when it does not
+_CANVAS = np.array([[0, 0, WIDTH, HEIGHT]], np.float32)
+
+
+def sizes(boxes_xyxy: Array) -> Array:
+    size: Array = np.sqrt(np.maximum(areas(boxes_xyxy), 1))
+    return size
+
+
+def centres(boxes_xyxy: Array) -> Array:
+    centre: Array = (boxes_xyxy[:, :2] + boxes_xyxy[:, 2:]) / 2
+    return centre
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self.tracks = np.zeros(0, TRACK)
+        self._shake = Shake()
+        self._last: tuple[Array, float] | None = None
+        self._next_id = 0
+
+    def step(self, frame: Frame, found: RoadUsers) -> Array:
+        levels = blur_levels(frame.gray)
+        shake = self._shake.step(frame.gray, found.boxes_xyxy)
+        last, self._last = self._last, (levels, frame.time_s)
+        unclaimed = np.ones(len(found.scores), bool)
+        if last is not None and len(self.tracks):
+            unclaimed[self._advance(last[0], levels, max(frame.time_s - last[1], 0.03), shake, found)] = False
+            self._retire()
+        self._start(found, unclaimed)
+        return self.tracks
+
+    def _advance(self, last: Array, levels: Array, step_s: float, shake: Array, found: RoadUsers) -> Array:
+        """Moves every track on by one frame, and returns the detections that they claimed."""
+        tracks = self.tracks
+        before, size = tracks["box"].copy(), sizes(tracks["box"])[:, None]
+        predicted = tracks["velocity"] * step_s + shake
+        matches = follow(last, levels, before, predicted)
+        held = matches.mismatch < _GOOD_MATCH
+        steps = np.where(held[:, None], matches.steps, predicted)
+        boxes = before + np.tile(steps, 2)
+
+        rows, columns = best_pairs(_affinity(boxes, tracks["age"] < 2, held, found), 0.2)
+        detected = found.boxes_xyxy[columns]
+        slip = centres(detected) - centres(boxes[rows])
+        # When the look is lost the detection is all there is: a new, fast vehicle, or one that spins.
+        steps[rows] += slip * np.where(held[rows], 0, np.where(tracks["age"][rows] < 2, 1, 0.5))[:, None]
+        boxes[rows] += (detected - boxes[rows]) * np.where(held[rows], 0.4, 0.8)[:, None]
+
+        velocity = (steps - shake) / step_s
+        tracks["velocity"] += (velocity - tracks["velocity"]) * np.where(tracks["age"] < 2, 1, 0.6)[:, None]
+        tracks["box"] = boxes
+        tracks["age"] += 1
+        tracks["unseen"] += 1
+        tracks["unseen"][rows] = 0
+        tracks["personhood"][rows] += 0.2 * (found.people[columns] - tracks["personhood"][rows])
+        now = np.zeros((len(tracks), 7), np.float32)
+        now[:, [ACROSS, DOWN]] = velocity / size
+        now[rows, SEEN] = found.scores[columns]
+        now[rows, SLIP] = np.hypot(*slip.T) / size[rows, 0]
+        now[:, MISMATCH], now[:, PSNR] = matches.mismatch, matches.psnr_db
+        now[:, INSIDE] = np.minimum(boxes[:, :2], _CANVAS[:, 2:] - boxes[:, 2:]).min(axis=1)
+        tracks["past"] = np.concatenate([now[:, None], tracks["past"][:, :-1]], axis=1)
+        return columns
+
+    def _retire(self) -> None:
+        tracks = self.tracks
+        boxes, unseen = tracks["box"], tracks["unseen"]
+        held = tracks["past"][:, 0, MISMATCH] < _GOOD_MATCH
+        keep = unseen <= np.minimum(np.where(held, _LONGEST_UNSEEN, _LONGEST_LOST), tracks["age"] - unseen + 1)
+        keep &= (intersections(boxes, _CANVAS)[:, 0] > 0.5 * areas(boxes)) & (sizes(boxes) >= _SMALLEST - 1)
+        # Of two tracks on one road user, the younger goes.
+        keep &= ~np.tril(overlaps(boxes, boxes) * keep > 0.7, -1).any(axis=1)
+        self.tracks = tracks[keep]
+
+    def _start(self, found: RoadUsers, unclaimed: Array) -> None:
+        boxes = found.boxes_xyxy
+        fresh = unclaimed & (found.scores > _NEW_SCORE) & (sizes(boxes) >= _SMALLEST)
+        if fresh.any():
+            fresh &= overlaps(boxes, self.tracks["box"]).max(axis=1, initial=0) < 0.5
+        if not fresh.any():
+            return
+        tracks = np.zeros(np.count_nonzero(fresh), TRACK)
+        tracks["id"] = self._next_id + np.arange(len(tracks))
+        tracks["box"], tracks["personhood"] = boxes[fresh], found.people[fresh]
+        self._next_id += len(tracks)
+        tracks = np.concatenate([self.tracks, tracks])
+        if len(tracks) > MOST_TRACKS:  # in a crowd, the small and the long parked give way
+            pace = np.abs(tracks["past"][:, :, :2].mean(axis=1)).sum(axis=1)
+            worth = sizes(tracks["box"]) * np.where((tracks["age"] > HISTORY) & (pace < 0.05), 0.2, 1)
+            tracks = tracks[np.sort(np.argsort(-worth)[:MOST_TRACKS])]
+        self.tracks = tracks
+
+
+def _affinity(boxes_xyxy: Array, young: Array, held: Array, found: RoadUsers) -> Array:
+    """Overlap; and for a young track with no known velocity, nearness to a box of its size."""
+    affinity = overlaps(boxes_xyxy, found.boxes_xyxy)
+    if (adrift := young & ~held).any():
+        size = sizes(boxes_xyxy[adrift])[:, None]
+        distance = np.linalg.norm(centres(boxes_xyxy[adrift])[:, None] - centres(found.boxes_xyxy), axis=2) / size
+        alike = np.abs(np.log(sizes(found.boxes_xyxy) / size)) < 0.4
+        affinity[adrift] = np.maximum(affinity[adrift], alike * (0.3 - 0.07 * distance))
+    return affinity

@@ -1,0 +1,72 @@
+"""Decides, for one camera, which pictures a scorer gets and when its history no longer holds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from edge_tad.video.cuts import Cut, Cuts, Thumbnail
+from edge_tad.video.frame import Frame, Framer
+from edge_tad.video.picture import Picture
+from edge_tad.video.sampling import slot
+from edge_tad.video.stillness import Stillness
+
+LONGEST_STEP_S = 0.45  # motion cannot be followed across more
+_LEAST_CONTRAST = 12  # grey levels; an unlit road in headlights has 80
+_CLOCK_SET_BACK_NS = 500_000_000  # less than this is a frame out of order
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What one sampled picture is good for."""
+
+    frame: Frame
+    usable: bool = False
+    restart: bool = False  # earlier frames say nothing about this one
+    moved: bool = False  # it shows another view
+    blind: Literal["camera_dark", "camera_frozen"] | None = None
+    blind_since_s: float = 0.0
+
+
+class Lookout:
+    def __init__(self, camera: str) -> None:
+        self._camera = camera
+        self.now_s = 0.0  # since the first picture
+        self._origin_ns: int | None = None
+        self._elapsed_ns = 0
+        self._slot = -1
+        self._framer, self._stillness, self._cuts = Framer(), Stillness(), Cuts(self._camera)
+        self._dark_since_s: float | None = None
+        self._used: tuple[float, tuple[float, float]] | None = None  # time and bars of the last usable frame
+
+    def see(self, picture: Picture, time_ns: int) -> Sight | None:
+        """None for a picture between samples."""
+        if self._origin_ns is None:
+            self._origin_ns = time_ns
+        if time_ns - self._origin_ns < self._elapsed_ns - _CLOCK_SET_BACK_NS:
+            self._origin_ns, self._used = time_ns - self._elapsed_ns, None
+        self._elapsed_ns = max(self._elapsed_ns, time_ns - self._origin_ns)
+        self.now_s = self._elapsed_ns / 1e9
+        if slot(self._elapsed_ns) == self._slot:
+            return None
+        self._slot = slot(self._elapsed_ns)
+        return self._judge(self._framer.frame(picture, self.now_s))
+
+    def _judge(self, frame: Frame) -> Sight:
+        thumbnail = Thumbnail.of(frame.gray)
+        self._stillness.see(frame.gray, frame.time_s)
+        if thumbnail.contrast < _LEAST_CONTRAST:
+            self._dark_since_s = frame.time_s if self._dark_since_s is None else self._dark_since_s
+            return Sight(frame, blind="camera_dark", blind_since_s=self._dark_since_s)
+        self._dark_since_s = None
+        if self._stillness.frozen(frame.time_s):
+            return Sight(frame, blind="camera_frozen", blind_since_s=self._stillness.alive_s)
+        if self._stillness.stalled:
+            return Sight(frame)
+        used = self._used
+        broken = used is None or frame.time_s - used[0] > LONGEST_STEP_S or frame.bars != used[1]
+        if broken:
+            self._cuts = Cuts(self._camera)
+        cut = self._cuts.see(thumbnail)
+        if cut is Cut.SUSPECTED:
+            return Sight(frame)
+        self._used = frame.time_s, frame.bars
+        return Sight(frame, usable=True, restart=broken or cut is not Cut.NONE, moved=cut is Cut.VIEW)

@@ -1,0 +1,51 @@
+"""Tells a picture that is being repeated from a live one of a scene where nothing moves."""
+
+from collections import deque
+
+import cv2
+
+from edge_tad.arrays import Array
+
+_CELL = 8  # pixels
+_CODEC_CHANGE = 4  # grey levels by which a key frame can alter a cell of a repeated picture
+_MOVING_CHANGE, _MOVING_CELLS = 10, 3
+_MARGIN = 3  # cells; traffic that leaves the picture stops changing it abruptly too
+_NOISY_SHARE = 0.002  # of the pixels; a live sensor changes more in most frames, even after compression
+_SETTLING_S = 1.0  # an encoder keeps refining a repeated picture about this long
+_SIGN_OF_LIFE = 0.05  # changed share of the pixels, summed over frames
+_FROZEN_AFTER_STALL_S = 5.0
+_FROZEN_AFTER_QUIET_S = 12.0  # longer than the key frames of a heavily compressed, still street are apart
+
+
+class Stillness:
+    """A picture is *stalled* when motion in it stops from one frame to the next and no sensor noise follows."""
+
+    def __init__(self) -> None:
+        self.stalled = False
+        self.alive_s = 0.0  # when the picture last showed that it is live
+        self._last: Array | None = None
+        self._moving = False
+        self._life = 0.0
+        self._noisy: deque[bool] = deque(maxlen=5)
+
+    def frozen(self, time_s: float) -> bool:
+        return time_s - self.alive_s >= (_FROZEN_AFTER_STALL_S if self.stalled else _FROZEN_AFTER_QUIET_S)
+
+    def see(self, gray: Array, time_s: float) -> None:
+        last, self._last = self._last, gray
+        if last is None:
+            self.alive_s = time_s
+            return
+        change = cv2.absdiff(gray, last)
+        cells = cv2.resize(change, None, fx=1 / _CELL, fy=1 / _CELL, interpolation=cv2.INTER_AREA)
+        share = cv2.countNonZero(change) / change.size
+        self._noisy.append(share > _NOISY_SHARE)
+        self._life += share
+        changed = bool(cells.max() > _CODEC_CHANGE)
+        if changed or (time_s - self.alive_s > _SETTLING_S and sum(self._noisy) >= 4):
+            self.stalled = False
+        elif self._moving:
+            self.stalled = True
+        self._moving = (cells[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN] > _MOVING_CHANGE).sum() >= _MOVING_CELLS
+        if changed or (not self.stalled and self._life > _SIGN_OF_LIFE):
+            self.alive_s, self._life = time_s, 0.0
