@@ -1,9 +1,12 @@
 """What every scorer offers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from edge_tad.video.frame import Box, Frame
+from edge_tad.events import Box
+from edge_tad.stopwatch import Stopwatch
+from edge_tad.video.frame import Frame
 
 
 @dataclass(frozen=True)
@@ -19,3 +22,7 @@ class Scorer(Protocol):
 
     def step(self, frame: Frame) -> Evidence | None:
         """None while it warms up."""
+
+
+# Holds the loaded networks, which all of its scorers share.
+ScorerFactory = Callable[[Stopwatch], Scorer]

@@ -12,8 +12,9 @@ from torch.nn import functional
 from edge_tad.networks.road_users import RoadUserNet
 from edge_tad.training.crops import Crops
 from edge_tad.training.labelled_frames import LabelledClip
+from edge_tad.training.precision import fastest_precision
 
-_BATCH, _PEAK_RATE, _WARM_UP_STEPS, _SAVE_STEPS = 32, 3e-3, 200, 500
+_BATCH, _PEAK_RATE, _WARM_UP_STEPS, _SAVE_STEPS = 32, 3e-3, 200, 250
 _log = logging.getLogger(__name__)
 
 
@@ -35,7 +36,7 @@ def train_road_users(clips: Sequence[LabelledClip], steps: int, checkpoint: Path
         for group in optimiser.param_groups:
             group["lr"] = _PEAK_RATE * min(step / _WARM_UP_STEPS, 0.505 + 0.495 * math.cos(math.pi * step / steps))
         planes, *targets = map(torch.from_numpy, crops.batch(_BATCH))
-        with torch.autocast("cpu", torch.bfloat16):
+        with fastest_precision(torch.device("cpu")):
             cells = network(planes.permute(0, 3, 1, 2))
         loss = _loss(cells.float(), *targets)
         optimiser.zero_grad()

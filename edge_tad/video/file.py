@@ -5,16 +5,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import av
+import numpy as np
 from av.container import InputContainer
 
+from edge_tad.arrays import Array
 from edge_tad.errors import VideoError
 from edge_tad.video.decoded import DecodedPicture
-from edge_tad.video.picture import size_problem
+from edge_tad.video.picture import Picture, size_problem
 from edge_tad.video.recording import Damage, Shot
 from edge_tad.video.sampling import slot
 from edge_tad.video.timeline import Timeline
 
 _TS_PACKET_BYTES = {".ts": 188, ".mts": 192, ".m2ts": 192}
+_ENOUGH_KEY_FRAMES = 4  # to glimpse a file by; with fewer, its opening is decoded instead
 _MISSING_END_S = 1.0  # a header may promise this much more than the last picture's time
 
 
@@ -26,6 +29,16 @@ class VideoFile:
             self.duration_s = self._video_s or (container.duration / av.time_base if container.duration else None)
             self.fps = float(stream.average_rate or stream.guessed_rate or 25)
             self._transport_stream = container.format.name == "mpegts"
+
+    def frame_times_s(self) -> Array:
+        with self._open() as (container, stream):
+            packets = (packet for packet in _packets(container, stream) if not isinstance(packet, str))
+            stamps_ns = [_stamp_ns(packet, stream) for packet in packets if packet.size and not packet.is_discard]
+        if None in stamps_ns or not stamps_ns:
+            return np.arange(len(stamps_ns)) / self.fps
+        times_ns = np.sort(np.array(stamps_ns))
+        times_s: Array = (times_ns - times_ns[0]) / 1e9
+        return times_s
 
     def read(self, every_picture: bool = False) -> Generator[Shot | Damage, None, None]:
         with self._open() as (container, stream):
@@ -45,30 +58,22 @@ class VideoFile:
         if self._cut_short(timeline.now_ns / 1e9):
             yield Damage(timeline.now_ns, "the file is cut short")
 
-    def glimpses(self, count: int, length_s: float) -> Generator[list[Shot], None, None]:
+    def glimpses(self, count: int, apart_s: float) -> Generator[Picture, None, None]:
         with self._open() as (container, stream):
-            stride_s = max(length_s, (self.duration_s or 0) / count)
-            frames = _pictures(container, stream, 1 / self.fps)
-            first = last = next(frames, None)
-            origin_ns = first.time_ns if first else 0
-            for index in range(count):
-                if index and last and stride_s > 2 * length_s and stream.time_base:
-                    target_ns = origin_ns + index * stride_s * 1e9
-                    try:
-                        container.seek(int(target_ns / 1e9 / stream.time_base), stream=stream, backward=False)
-                        frames = _pictures(container, stream, 1 / self.fps)
-                    except av.FFmpegError:
-                        pass  # no key frame lies ahead, so the next stretch follows the last
-                    last = next(frames, None)
-                first = last
-                if first is None:
+            keys = _spread_key_frames(container, stream, max(apart_s, (self.duration_s or 0) / count), count)
+            if len(keys) >= _ENOUGH_KEY_FRAMES:
+                for packet in keys:
+                    items = [*_decode_packet(stream, packet), *_decode_packet(stream, None)]
+                    stream.codec_context.flush_buffers()
+                    yield from (_picture(item, stream) for item in items[:1] if not isinstance(item, str))
+                return
+        due_ns = 0
+        for shot in self.read():
+            if isinstance(shot, Shot) and shot.time_ns >= due_ns:
+                yield shot.picture
+                due_ns = shot.time_ns + round(apart_s * 1e9)
+                if shot.time_ns >= (_ENOUGH_KEY_FRAMES + 1) * apart_s * 1e9:
                     return
-                for last in frames:
-                    if abs(last.time_ns - first.time_ns) >= length_s * 1e9:
-                        break
-                if last is first or last is None:
-                    return
-                yield [first, last]
 
     def _cut_short(self, end_s: float) -> bool:
         if self._transport_stream:  # it has no header to promise a length
@@ -149,14 +154,23 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> "Iterator[av.
         yield f"the rest of the file cannot be read: {error.strerror}"
 
 
-def _pictures(container: InputContainer, stream: av.VideoStream, period_s: float) -> Iterator[Shot]:
-    """Pictures that others depend on, with the file's own timestamps; damage is passed over."""
-    stream.codec_context.skip_frame = "NONREF"
-    for index, packet in enumerate(_packets(container, stream)):
-        for frame in () if isinstance(packet, str) else _decode_packet(stream, packet):
-            if not isinstance(frame, str):
-                stamp_ns = _stamp_ns(frame, stream)
-                yield Shot(_picture(frame, stream), round(index * period_s * 1e9) if stamp_ns is None else stamp_ns)
+def _spread_key_frames(
+    container: InputContainer, stream: av.VideoStream, apart_s: float, count: int
+) -> "list[av.Packet]":
+    """Packets that decode on their own, at least `apart_s` apart."""
+    keys: list[av.Packet] = []
+    while len(keys) < count and stream.time_base:
+        packets = (packet for packet in _packets(container, stream) if not isinstance(packet, str))
+        key = next((packet for packet in packets if packet.is_keyframe and packet.size), None)
+        if key is None or key.pts is None or (keys and key.pts <= (keys[-1].pts or 0)):
+            break
+        keys.append(key)
+        due = key.pts + round(apart_s / stream.time_base)
+        try:
+            container.seek(due, stream=stream, backward=False)
+        except av.FFmpegError:
+            break
+    return keys
 
 
 def _picture(frame: av.VideoFrame, stream: av.VideoStream) -> DecodedPicture:

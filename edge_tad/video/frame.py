@@ -6,12 +6,11 @@ import cv2
 import numpy as np
 
 from edge_tad.arrays import Array
+from edge_tad.events import Box
 from edge_tad.video.picture import Picture
 
 # Every picture is squashed to this canvas, so neither its size nor its aspect can sway a score.
 WIDTH, HEIGHT = 384, 256
-
-Box = tuple[float, float, float, float]
 
 _FULL_RANGE = np.clip((np.arange(256) - 16) * 255 / 219 + 0.5, 0, 255).astype(np.uint8)
 _BAR_MEAN, _BAR_PEAK = 3, 40  # grey levels of a black bar; compression rings beside the picture's edge

@@ -4,6 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol
 
+from edge_tad.arrays import Array
 from edge_tad.video.picture import Picture
 
 
@@ -24,8 +25,14 @@ class Recording(Protocol):
     def duration_s(self) -> float | None:
         """The length that the recording claims, if any."""
 
-    def read(self) -> Generator[Shot | Damage, None, None]:
+    @property
+    def fps(self) -> float: ...
+
+    def frame_times_s(self) -> Array:
+        """The time of every picture, for labels that count frames."""
+
+    def read(self, every_picture: bool = False) -> Generator[Shot | Damage, None, None]:
         """Every picture that a stream would score and the last one, in order; others may be left out."""
 
-    def glimpses(self, count: int, length_s: float) -> Generator[list[Shot], None, None]:
-        """Up to `count` stretches spread over the recording, each as its first and its last picture."""
+    def glimpses(self, count: int, apart_s: float) -> Generator[Picture, None, None]:
+        """Up to `count` pictures at least `apart_s` apart, spread over the recording where that is cheap."""

@@ -14,7 +14,7 @@ _NOISY_SHARE = 0.002  # of the pixels; a live sensor changes more in most frames
 _SETTLING_S = 1.0  # an encoder keeps refining a repeated picture about this long
 _SIGN_OF_LIFE = 0.05  # changed share of the pixels, summed over frames
 _FROZEN_AFTER_STALL_S = 5.0
-_FROZEN_AFTER_QUIET_S = 12.0  # longer than the key frames of a heavily compressed, still street are apart
+FROZEN_AFTER_QUIET_S = 12.0  # longer than the key frames of a heavily compressed, still street are apart
 
 
 class Stillness:
@@ -29,7 +29,7 @@ class Stillness:
         self._noisy: deque[bool] = deque(maxlen=5)
 
     def frozen(self, time_s: float) -> bool:
-        return time_s - self.alive_s >= (_FROZEN_AFTER_STALL_S if self.stalled else _FROZEN_AFTER_QUIET_S)
+        return time_s - self.alive_s >= (_FROZEN_AFTER_STALL_S if self.stalled else FROZEN_AFTER_QUIET_S)
 
     def see(self, gray: Array, time_s: float) -> None:
         last, self._last = self._last, gray

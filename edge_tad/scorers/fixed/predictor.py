@@ -1,5 +1,6 @@
 """Predicts each road user's patch of the next frame by carrying it on at its velocity, and finds where it went."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -38,8 +39,7 @@ def blur_levels(gray: Array) -> Array:
 def follow(last: Array, current: Array, boxes_xyxy: Array, predicted_steps: Array) -> Matches:
     """`last` and `current` come from `blur_levels`, and the boxes lie in `last`."""
     count = len(boxes_xyxy)
-    centres = (boxes_xyxy[:, :2] + boxes_xyxy[:, 2:]) / 2
-    pitch = np.maximum((boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]) * _COVER / _SIDE, 0.7)
+    centres, pitch = _grid(boxes_xyxy)
     patches = _sample(last, centres, pitch, _AXIS[_REACH:-_REACH])
     around = _sample(current, centres + predicted_steps, pitch, _AXIS)
     means = (patches * _MASK).sum(axis=(1, 2), keepdims=True)
@@ -65,6 +65,23 @@ def follow(last: Array, current: Array, boxes_xyxy: Array, predicted_steps: Arra
         10 * np.log10(255**2 / (errors[:, _REACH, _REACH] + _LEAST_ERROR)),
         (rest + _LEAST_ERROR) / (variance + _LEAST_ERROR),
     )
+
+
+def unlikeness(current: Array, boxes_xyxy: Array, others: Sequence[tuple[Array, Array]]) -> Array:
+    """The mismatch of each box with the same place in other frames, each with its shift: (others, n)."""
+    centres, pitch = _grid(boxes_xyxy)
+    views = [(current, np.zeros(2)), *others]
+    patches = np.stack([_sample(levels, centres + shift, pitch, _AXIS[_REACH:-_REACH]) for levels, shift in views])
+    patches -= (patches * _MASK).sum(axis=(2, 3), keepdims=True)
+    errors: Array = ((patches[1:] - patches[0]) ** 2 * _MASK).sum(axis=(2, 3))
+    variance: Array = (patches[0] ** 2 * _MASK).sum(axis=(1, 2))
+    return errors / (variance + 10 * _LEAST_ERROR)
+
+
+def _grid(boxes_xyxy: Array) -> tuple[Array, Array]:
+    """The centre of each box, and the pixels between its samples."""
+    sides = boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]
+    return boxes_xyxy[:, :2] + sides / 2, np.maximum(sides * _COVER / _SIDE, 0.7)
 
 
 def _sample(levels: Array, centres: Array, pitch: Array, axis: Array) -> Array:

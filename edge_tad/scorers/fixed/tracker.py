@@ -8,14 +8,13 @@ import numpy as np
 
 from edge_tad.arrays import Array
 from edge_tad.road_users.boxes import RoadUsers, areas, best_pairs, intersections, overlaps
-from edge_tad.scorers.fixed.predictor import blur_levels, follow
-from edge_tad.scorers.fixed.shake import Shake
-from edge_tad.video.frame import HEIGHT, WIDTH, Frame
+from edge_tad.scorers.fixed.predictor import follow
+from edge_tad.video.frame import HEIGHT, WIDTH
 
 HISTORY = 40  # frames
 MOST_TRACKS = 48
 # What a track records at each frame. Velocities are in its own sizes a second.
-ACROSS, DOWN, SEEN, MISMATCH, PSNR, INSIDE, SLIP = range(7)
+ACROSS, DOWN, SEEN, MISMATCH, PSNR, INSIDE, SHAPE = range(7)
 TRACK = np.dtype(
     [
         ("id", np.int64),
@@ -47,17 +46,15 @@ def centres(boxes_xyxy: Array) -> Array:
 class Tracker:
     def __init__(self) -> None:
         self.tracks = np.zeros(0, TRACK)
-        self._shake = Shake()
         self._last: tuple[Array, float] | None = None
         self._next_id = 0
 
-    def step(self, frame: Frame, found: RoadUsers) -> Array:
-        levels = blur_levels(frame.gray)
-        shake = self._shake.step(frame.gray, found.boxes_xyxy)
-        last, self._last = self._last, (levels, frame.time_s)
+    def step(self, levels: Array, time_s: float, shake: Array, found: RoadUsers) -> Array:
+        """The tracks after this frame, which comes as its `blur_levels`."""
+        last, self._last = self._last, (levels, time_s)
         unclaimed = np.ones(len(found.scores), bool)
         if last is not None and len(self.tracks):
-            unclaimed[self._advance(last[0], levels, max(frame.time_s - last[1], 0.03), shake, found)] = False
+            unclaimed[self._advance(last[0], levels, max(time_s - last[1], 0.03), shake, found)] = False
             self._retire()
         self._start(found, unclaimed)
         return self.tracks
@@ -89,7 +86,7 @@ class Tracker:
         now = np.zeros((len(tracks), 7), np.float32)
         now[:, [ACROSS, DOWN]] = velocity / size
         now[rows, SEEN] = found.scores[columns]
-        now[rows, SLIP] = np.hypot(*slip.T) / size[rows, 0]
+        now[:, SHAPE] = np.log((boxes[:, 2] - boxes[:, 0] + 1) / (boxes[:, 3] - boxes[:, 1] + 1))
         now[:, MISMATCH], now[:, PSNR] = matches.mismatch, matches.psnr_db
         now[:, INSIDE] = np.minimum(boxes[:, :2], _CANVAS[:, 2:] - boxes[:, 2:]).min(axis=1)
         tracks["past"] = np.concatenate([now[:, None], tracks["past"][:, :-1]], axis=1)

@@ -1,0 +1,5 @@
+"""Lets `python -m edge_tad` stand in for the command."""
+
+from edge_tad.cli.app import main
+
+main()

@@ -1,0 +1,67 @@
+"""Writes a bundle, whole or not at all."""
+
+import hashlib
+import io
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.bundle.manifest import MANIFEST_NAME, Graph, Manifest, Precision, StoredFile
+from edge_tad.errors import ModelError
+
+
+@dataclass(frozen=True)
+class NewGraph:
+    onnx: bytes
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    tolerance: float
+    precision: Precision = "fp32"
+    licence: str = "Apache-2.0"
+
+
+def check_destination(folder: Path) -> None:
+    """A bundle may replace another bundle, and nothing else."""
+    if folder.exists() and not (folder / MANIFEST_NAME).is_file() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ModelError(f"{folder}: it exists and is not a bundle; choose a new folder")
+
+
+def write_bundle(folder: Path, manifest: Manifest, graphs: Mapping[str, NewGraph]) -> None:
+    """`graphs` take the place of the manifest's own. Other files in the folder are left alone."""
+    check_destination(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as scratch:
+        staged = Path(scratch, "bundle")
+        staged.mkdir()
+        stored = {name: _store_graph(staged, name, graph) for name, graph in graphs.items()}
+        text = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(manifest, graphs=stored)))
+        (staged / MANIFEST_NAME).write_bytes(text + b"\n")
+        if not folder.exists():
+            staged.rename(folder)
+            return
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST_NAME):
+            shutil.move(path, folder / path.name)
+
+
+def _store_graph(folder: Path, name: str, graph: NewGraph) -> Graph:
+    arrays = {f"input_{index}": array for index, array in enumerate(graph.inputs)}
+    arrays |= {f"output_{index}": array for index, array in enumerate(graph.outputs)}
+    np.savez_compressed(reference := io.BytesIO(), **arrays)  # type: ignore[arg-type]
+    return Graph(
+        _store(folder / f"{name}.onnx", graph.onnx),
+        _store(folder / f"{name}.reference.npz", reference.getvalue()),
+        graph.tolerance,
+        graph.precision,
+        graph.licence,
+    )
+
+
+def _store(path: Path, content: bytes) -> StoredFile:
+    path.write_bytes(content)
+    return StoredFile(path.name, hashlib.sha256(content).hexdigest())

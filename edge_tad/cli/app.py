@@ -1,0 +1,128 @@
+"""The `edge-tad` command. Each job is imported only when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Exit, Option
+
+from edge_tad.cli.options import (
+    BackendOption,
+    Camera,
+    CameraOption,
+    DetectorOption,
+    FpsOption,
+    JsonOption,
+    ModelOption,
+    Protocol,
+    above_zero,
+)
+from edge_tad.errors import EdgeTadError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("edge-tad"))
+        raise Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Spots traffic accidents in video."""
+
+
+@app.command()
+def scan(
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", readable=False, help="Files, or folders of them.")],
+    camera: CameraOption = Camera.auto,
+    model: ModelOption = None,
+    detector: DetectorOption = None,
+    backend: BackendOption = "auto",
+    fps: FpsOption = 10,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Also write the events to DIR/events.jsonl.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Find the accidents in video files, folders of files and folders of frames."""
+    from edge_tad.cli.scan import run_scan
+    from edge_tad.pipeline.models import Models
+
+    if camera is Camera.dashcam and detector:
+        raise typer.BadParameter("--detector serves fixed cameras only, so it cannot go with --camera dashcam")
+    models = Models(model, detector, backend)
+    if camera is not Camera.auto and models.only_camera not in (None, camera.value):
+        raise typer.BadParameter(f"--camera is {camera.value}, but {model} is a {models.only_camera} model")
+    raise Exit(run_scan(inputs, models, camera.value, fps, out, json))
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where the video and its events go.")] = Path("edge-tad-demo"),
+    backend: BackendOption = "auto",
+    json: JsonOption = False,
+) -> None:
+    """Draw a short video of a crash at a junction, and scan it like any other file."""
+    from edge_tad.cli.scan import run_scan
+    from edge_tad.demo.video import write_demo
+    from edge_tad.pipeline.models import Models
+
+    out.mkdir(parents=True, exist_ok=True)
+    write_demo(video := out / "junction.mp4")
+    raise Exit(run_scan([video], Models(backend=backend), "auto", 10, out, json))
+
+
+@app.command("eval")
+def evaluate(
+    manifest: Annotated[Path, Argument(readable=False, help="A CSV table of labelled clips.")],
+    model: ModelOption = None,
+    detector: DetectorOption = None,
+    backend: BackendOption = "auto",
+    protocol: Annotated[
+        Protocol, Option(case_sensitive=False, help="paper smooths and rescales each clip with hindsight.")
+    ] = Protocol.causal,
+    fps: FpsOption = 10,
+    json: JsonOption = False,
+) -> None:
+    """Measure accuracy on labelled clips, beside baselines that do nothing."""
+    from edge_tad.cli.evaluate import run_eval
+    from edge_tad.pipeline.models import Models
+
+    raise Exit(run_eval(manifest, Models(model, detector, backend), protocol.value, fps, json))
+
+
+@app.command()
+def bench(
+    video: Annotated[Path | None, Argument(readable=False, help="Without one, the demo's video is used.")] = None,
+    model: ModelOption = None,
+    detector: DetectorOption = None,
+    backend: BackendOption = "auto",
+    deadline_ms: Annotated[
+        float, Option(callback=above_zero, help="Exit with 1 if the 99th percentile is over this.")
+    ] = 80,
+    json: JsonOption = False,
+) -> None:
+    """Time each stage of scoring a frame."""
+    from edge_tad.cli.bench import run_bench
+    from edge_tad.pipeline.models import Models
+
+    raise Exit(run_bench(video, Models(model, detector, backend), deadline_ms, json))
+
+
+def main() -> None:
+    # Our arrays are too small to share out, and idle worker threads spin on the cores that the decoder needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
+    try:
+        app()
+    except (EdgeTadError, OSError) as error:
+        from edge_tad.cli.screen import complain
+
+        complain(f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error)
+        sys.exit(1)

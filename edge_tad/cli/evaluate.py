@@ -1,0 +1,92 @@
+"""The `eval` command."""
+
+import sys
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from edge_tad.cli.screen import complain, progress_bar, results
+from edge_tad.errors import ManifestError, VideoError
+from edge_tad.evaluation.cases import Case, Crash
+from edge_tad.evaluation.manifest import read_manifest
+from edge_tad.evaluation.report import CURVE_RATES, Ranking, Report, report
+from edge_tad.evaluation.statistics import Estimate
+from edge_tad.evaluation.traces import cached_trace, fingerprint
+from edge_tad.events import Origin
+from edge_tad.outputs.json_lines import write_line
+from edge_tad.outputs.terminal import plain_table, printable
+from edge_tad.pipeline.models import Models
+
+_MOST_LISTED = 12
+
+
+def run_eval(manifest: Path, models: Models, protocol: str, fps: float, json: bool) -> int:
+    """Returns the exit status."""
+    listed = read_manifest(manifest)
+    clips = [clip for clip in listed if models.only_camera in (None, clip.camera)]
+    if not clips:
+        raise ManifestError(f"{manifest}: it lists no {models.only_camera} clips, and the model is for no others")
+    if len(clips) < len(listed):
+        complain(f"{len(listed) - len(clips)} clips are left out: the model is for {models.only_camera} cameras")
+    fitted_clips = {c: set(models.bundle(c).manifest.provenance.fitted_clips) for c in {clip.camera for clip in clips}}
+    cases, fitted_scenes, failed = [], set(), False
+    with progress_bar() as progress:
+        for clip in progress.track(clips, description="Scoring"):
+            try:
+                content = fingerprint(clip.path)
+                trace = cached_trace(clip, content, models, fps)
+                crash = Crash.timed(clip.crash, trace.frame_times_s) if clip.crash else None
+            except (VideoError, OSError) as error:
+                cause, failed = error.strerror if isinstance(error, OSError) else str(error), True
+                complain(f"{clip.path}: {cause}")
+                if json:
+                    write_line(Origin(str(clip.path)).event("error", 0.0, 0.0, 0.0, label=cause).to_dict(), sys.stdout)
+                continue
+            name = clip.path.relative_to(manifest.parent) if clip.path.is_relative_to(manifest.parent) else clip.path
+            cases.append((clip.camera, Case(str(name), clip.scene, crash, trace)))
+            if content in fitted_clips[clip.camera]:
+                fitted_scenes.add((clip.camera, clip.scene))
+    groups = defaultdict(list)
+    for camera, case in cases:
+        groups[(camera, case.scene) in fitted_scenes, camera].append(case)
+    for (fitted, camera), group in sorted(groups.items()):
+        found = report(group, protocol)
+        if json:
+            about = {"type": "accuracy", "camera": camera, "protocol": protocol, "fitted_on": fitted}
+            write_line({**about, **asdict(found)}, sys.stdout)
+        else:
+            _show(found, camera, protocol, fitted, results())
+    return int(failed)
+
+
+def _show(found: Report, camera: str, protocol: str, fitted: bool, console: Console) -> None:
+    scenes = "that the model was FITTED ON, so this is not its accuracy" if fitted else "that the model has not seen"
+    console.print(f"{camera}: {found.scenes} scenes {scenes}", style="bold")
+    events = plain_table("At the model's own threshold", "Value (95 % interval)", "From")
+    events.add_row("Recall", _interval(found.recall, ".0%"), f"{found.caught} of {found.crashes} crashes")
+    negatives = f"{found.false_alarms} in {found.negative_hours * 60:.1f} min"
+    events.add_row("False alarms an hour", _interval(found.false_alarms_per_hour, ".1f"), negatives)
+    events.add_row("Median delay after impact, s", _interval(found.median_delay_s, ".2f"), f"{found.caught} alerts")
+    events.add_row("Frames judged", f"{found.judged_share:.0%}", "")
+    rates = " / ".join(map(str, CURVE_RATES))
+    signals = plain_table("Signal", f"Frame AUC, {protocol}", f"Recall at {rates} false alarms an hour")
+    for name, ranking in {"the model": Ranking(found.frame_auc, found.recall_at), **found.baselines}.items():
+        recalls = " / ".join("-" if recall is None else f"{recall:.0%}" for recall in ranking.recall_at.values())
+        signals.add_row(name, _interval(ranking.frame_auc, ".3f"), recalls)
+    console.print(events, "", signals, "")
+    false = [f"{name} at {time_s:.1f} s" for name, times_s in found.false_alarms_at.items() for time_s in times_s]
+    for heading, items in (("Missed", found.missed), ("False alarms", false)):
+        if items:
+            more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+            console.print(Text(printable(f"{heading}: {', '.join(items[:_MOST_LISTED])}{more}")))
+    console.print()
+
+
+def _interval(estimate: Estimate | None, style: str) -> str:
+    if estimate is None:
+        return "-"
+    bounds = "" if estimate.low is None else f" ({estimate.low:{style}} to {estimate.high:{style}})"
+    return f"{estimate.value:{style}}{bounds}"

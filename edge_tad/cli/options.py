@@ -1,0 +1,44 @@
+"""The options that commands share."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+
+class Camera(str, Enum):
+    auto = "auto"
+    dashcam = "dashcam"
+    fixed = "fixed"
+
+
+class Protocol(str, Enum):
+    causal = "causal"
+    paper = "paper"
+
+
+def above_zero(value: float) -> float:
+    if not 0 < value < float("inf"):
+        raise BadParameter("it should be a number above 0")
+    return value
+
+
+def _known_backend(name: str) -> str:
+    from edge_tad.backends.choice import NAMES
+
+    if name.lower() not in ("auto", *NAMES):
+        raise BadParameter(f"{name!r} is not one of auto, {', '.join(NAMES)}")
+    return name.lower()
+
+
+CameraOption = Annotated[
+    Camera, Option(case_sensitive=False, help="The kind of camera. auto looks at each recording to tell.")
+]
+ModelOption = Annotated[str | None, Option(metavar="BUNDLE", help="A bundle's folder, or dashcam or fixed.")]
+DetectorOption = Annotated[
+    Path | None, Option(metavar="YOLO.onnx", help="A YOLO11 or YOLOX graph to find road users with, for fixed cameras.")
+]
+BackendOption = Annotated[str, Option(metavar="NAME", callback=_known_backend, help="auto, openvino or onnxruntime.")]
+FpsOption = Annotated[float, Option(callback=above_zero, help="The frame rate of folders of frames.")]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object a line, and nothing else.")]

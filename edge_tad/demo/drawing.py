@@ -1,0 +1,108 @@
+"""Draws the junction and its cars as a camera on a pole would see them."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.demo.traffic import Car
+
+WIDTH, HEIGHT = 768, 432
+_EYE, _FOCAL = np.array([-15.0, -24.0, 13.0]), 760.0
+_AHEAD = -_EYE / np.linalg.norm(_EYE)
+_RIGHT = np.cross(_AHEAD, [0, 0, 1]) / np.linalg.norm(np.cross(_AHEAD, [0, 0, 1]))
+_LENS = np.array([[_FOCAL, 0, WIDTH / 2], [0, _FOCAL, HEIGHT / 2], [0, 0, 1]]) @ [
+    _RIGHT,
+    np.cross(_AHEAD, _RIGHT),
+    _AHEAD,
+]
+_SUN = np.array([-0.3, -0.4, 0.87])
+_MAP_METRES, _MAP_SCALE = 110, 8  # from the middle to each edge, and pixels a metre
+_GLASS, _TYRE, _SHADOW = (48, 42, 36), (22, 22, 22), (42, 42, 42)
+_SUBPIXEL_BITS = 4
+
+
+def draw_street() -> Array:
+    side = 2 * _MAP_METRES * _MAP_SCALE
+    ground = np.full((side, side, 3), (78, 112, 92), np.uint8)
+
+    def paint(west: float, south: float, east: float, north: float, grey: int) -> None:
+        for corners in ([[west, south], [east, north]], [[south, west], [north, east]]):  # once for each road
+            first, second = ((np.array(corners) + _MAP_METRES) * _MAP_SCALE).round().astype(int).tolist()
+            cv2.rectangle(ground, first, second, (grey, grey, grey), -1)
+
+    paint(-_MAP_METRES, -6.5, _MAP_METRES, 6.5, 160)
+    paint(-_MAP_METRES, -4, _MAP_METRES, 4, 100)
+    for way in (-1, 1):
+        for dash in range(10, _MAP_METRES, 5):
+            paint(way * dash, -0.06, way * (dash + 2.5), 0.06, 215)
+        for stripe in np.arange(-3.5, 3.6, 1.1):
+            paint(way * 6, stripe, way * 8, stripe + 0.4, 200)
+    random = np.random.default_rng(0)
+    wear = sum(cv2.resize(random.normal(0, 4, (cells, cells)), (side, side)) for cells in (60, 240, 700))
+    ground = np.clip(ground + np.asarray(wear)[..., None], 0, 255).astype(np.uint8)
+    to_metres = np.array([[1 / _MAP_SCALE, 0, -_MAP_METRES], [0, 1 / _MAP_SCALE, -_MAP_METRES], [0, 0, 1]])
+    view = _LENS @ np.column_stack([[1, 0, 0], [0, 1, 0], -_EYE]) @ to_metres
+    large = cv2.warpPerspective(ground, np.diag([2, 2, 1]) @ view, (2 * WIDTH, 2 * HEIGHT), None, 1, cv2.BORDER_REPLICATE)
+    return cv2.resize(large, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA)
+
+
+def draw_cars(street: Array, cars: Sequence[Car]) -> Array:
+    image = street.copy()
+    in_front = [car for car in cars if (np.array([car.x, car.y, 0]) - _EYE) @ _AHEAD > 8]
+    for car in sorted(in_front, key=lambda car: -np.hypot(car.x - _EYE[0], car.y - _EYE[1])):
+        _draw_car(image, car)
+    return image
+
+
+def _draw_car(image: Array, car: Car) -> None:
+    cos, sin = np.cos(car.heading), np.sin(car.heading)
+    turn = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    for corners, colour in _CAR:
+        points = corners @ turn + [car.x, car.y, 0]
+        normal = np.cross(points[1] - points[0], points[2] - points[1])
+        if normal @ (_EYE - points[0]) > 0:
+            light = 0.72 + 0.33 * (normal @ _SUN) / np.linalg.norm(normal)
+            seen = (points - _EYE) @ _LENS.T
+            outline = (seen[:, :2] / seen[:, 2:] * 2**_SUBPIXEL_BITS).round().astype(np.int32)
+            shade = np.multiply(colour or car.colour, light).tolist()
+            cv2.fillConvexPoly(image, outline, shade, cv2.LINE_AA, _SUBPIXEL_BITS)
+
+
+def _ring(back: float, front: float, half_width: float, height: float) -> Array:
+    """Anticlockwise, seen from above."""
+    return np.array([[back, -1, height], [front, -1, height], [front, 1, height], [back, 1, height]]) * [1, half_width, 1]
+
+
+def _walls(lower: Array, upper: Array) -> list[Array]:
+    return [np.array([lower[side - 1], lower[side], upper[side], upper[side - 1]]) for side in range(4)]
+
+
+def _panel(wall: Array, left: float, right: float, bottom: float, top: float) -> Array:
+    """Part of a wall, in fractions of it."""
+    spots = ((left, bottom), (right, bottom), (right, top), (left, top))
+    return np.array([np.array([(1 - x) * (1 - y), x * (1 - y), x * y, (1 - x) * y]) @ wall for x, y in spots])
+
+
+def _car_faces() -> list[tuple[Array, tuple[int, int, int] | None]]:
+    """In the order that they are painted. No colour means the car's own."""
+    body = _walls(_ring(-2.2, 2.2, 0.9, 0.25), deck := _ring(-2.15, 2.05, 0.86, 0.85))
+    cabin = _walls(_ring(-1.7, 1.1, 0.84, 0.85), roof := _ring(-1.1, 0.35, 0.66, 1.42))
+    faces: list[tuple[Array, tuple[int, int, int] | None]] = [(_ring(-2.3, 2.5, 1.1, 0), _SHADOW)]
+    faces += [(face, None) for face in (*body, deck, *cabin, roof)]
+    for wall, lamp in ((body[0], (30, 30, 150)), (body[2], (250, 250, 250))):
+        faces += [(_panel(wall, left, left + 0.22, 0.55, 0.85), lamp) for left in (0.04, 0.74)]
+        faces.append((_panel(wall, 0.3, 0.7, 0.1, 0.45), _TYRE))
+    faces += [(_panel(wall, 0.06, 0.94, 0.1, 0.92), _GLASS) for wall in cabin[::2]]
+    faces += [(_panel(wall, left, left + 0.4, 0.1, 0.88), _GLASS) for wall in cabin[1::2] for left in (0.08, 0.52)]
+    angles = np.linspace(0, 2 * np.pi, 12, endpoint=False)
+    for side in (-1, 1):
+        circle = np.column_stack([-side * np.cos(angles), np.zeros(12), np.sin(angles)])
+        for axle in (-1.35, 1.35):
+            hub = np.array([axle, side * 0.91, 0.34])
+            faces += [(hub + 0.36 * circle, _TYRE), (hub + 0.18 * circle, (170, 170, 170))]
+    return faces
+
+
+_CAR = _car_faces()

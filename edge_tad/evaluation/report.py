@@ -1,0 +1,111 @@
+"""Accuracy over a set of clips, for the detector and for baselines that do nothing."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from edge_tad.alerts.rates import alert_times, threshold_for
+from edge_tad.arrays import Array
+from edge_tad.evaluation.cases import Case
+from edge_tad.evaluation.statistics import Estimate, auc, proportion, rate, resampled
+from edge_tad.evaluation.traces import Trace
+
+Signal = Callable[[Trace], Array]
+BASELINES: dict[str, Signal] = {
+    "position in the clip": lambda trace: np.linspace(0, 1, len(trace.times_s)),
+    "frame index": lambda trace: np.searchsorted(trace.frame_times_s, trace.times_s - 1e-6).astype(float),
+    "frame difference": lambda trace: trace.differences,
+}
+CURVE_RATES = (2, 12, 30)  # false alarms an hour
+_PAPER_MEDIAN = 27  # frames
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How well a signal orders frames, whatever its threshold."""
+
+    frame_auc: Estimate | None  # over the crash clips
+    recall_at: dict[str, float | None]  # by false alarms an hour, each threshold picked after the fact
+
+
+@dataclass(frozen=True)
+class Report:
+    scenes: int
+    crashes: int
+    caught: int
+    recall: Estimate | None
+    false_alarms: int
+    negative_hours: float
+    false_alarms_per_hour: Estimate | None
+    median_delay_s: Estimate | None
+    frame_auc: Estimate | None
+    recall_at: dict[str, float | None]
+    judged_share: float
+    baselines: dict[str, Ranking]
+    missed: list[str]
+    false_alarms_at: dict[str, list[float]]
+
+
+def report(cases: Sequence[Case], protocol: str) -> Report:
+    """Events are always the causal ones. The protocol sets how frames are scored for the AUC."""
+    scenes = defaultdict(list)
+    for case in cases:
+        scenes[case.scene].append(case)
+    delays = {case.name: case.delay_s(case.trace.alerts_s) for case in cases if case.crash}
+    scene_delays = [[s for case in group if (s := delays.get(case.name)) is not None] for group in scenes.values()]
+    false = {case.name: case.false_alarms(case.trace.alerts_s).round(2).tolist() for case in cases}
+    caught, false_count = sum(map(len, scene_delays)), sum(map(len, false.values()))
+    hours = sum(case.negative_s for case in cases) / 3600
+    groups = list(scenes.values())
+    own = _ranking(groups, lambda trace: trace.scores, hours, protocol)
+    return Report(
+        scenes=len(scenes),
+        crashes=len(delays),
+        caught=caught,
+        recall=proportion(caught, len(delays)),
+        false_alarms=false_count,
+        negative_hours=hours,
+        false_alarms_per_hour=rate(false_count, hours),
+        median_delay_s=resampled([s for s in scene_delays if s], lambda drawn: float(np.median(np.concatenate(drawn)))),
+        frame_auc=own.frame_auc,
+        recall_at=own.recall_at,
+        judged_share=float(np.concatenate([case.trace.valid for case in cases]).mean()),
+        baselines={name: _ranking(groups, signal, hours, protocol) for name, signal in BASELINES.items()},
+        missed=[name for name, delay_s in delays.items() if delay_s is None],
+        false_alarms_at={name: times_s for name, times_s in false.items() if times_s},
+    )
+
+
+def _ranking(scenes: Sequence[Sequence[Case]], signal: Signal, hours: float, protocol: str) -> Ranking:
+    frames = [[_frames(case, signal(case.trace), protocol) for case in scene if case.crash] for scene in scenes]
+    pooled = [(np.concatenate([f[0] for f in scene]), np.concatenate([f[1] for f in scene])) for scene in frames if scene]
+    cases = [case for scene in scenes for case in scene]
+    return Ranking(auc(pooled), {str(allowed): _recall(cases, signal, allowed * hours) for allowed in CURVE_RATES})
+
+
+def _frames(case: Case, scores: Array, protocol: str) -> tuple[Array, Array]:
+    if protocol == "causal":  # a warm-up's zeros would flatter: crashes come late in their clips
+        return scores[case.trace.valid], case.labels[case.trace.valid]
+    return with_hindsight(scores), case.labels
+
+
+def with_hindsight(scores: Array) -> Array:
+    """TTHF's protocol: a first frame of 0, a centred and zero-padded median, then each clip scaled to 0..1."""
+    padded = np.pad(np.concatenate([[0], scores[1:]]), _PAPER_MEDIAN // 2)
+    smooth = np.median(sliding_window_view(padded, _PAPER_MEDIAN), axis=1)
+    scaled: Array = (smooth - smooth.min()) / (np.ptp(smooth) or 1)
+    return scaled
+
+
+def _recall(cases: Sequence[Case], signal: Signal, false_alarms: float) -> float | None:
+    negatives = [(case.trace.times_s[case.negative], signal(case.trace)[case.negative]) for case in cases]
+    crashes = [case for case in cases if case.crash]
+    if not crashes or not any(len(times_s) for times_s, _ in negatives):
+        return None
+    threshold = threshold_for(negatives, false_alarms)
+    runs = [(case.trace.times_s[case.trace.valid], signal(case.trace)[case.trace.valid]) for case in crashes]
+    delays = [case.delay_s(alert_times(run, threshold)) for case, run in zip(crashes, runs, strict=True)]
+    return 1 - delays.count(None) / len(delays)

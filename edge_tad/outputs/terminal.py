@@ -1,0 +1,46 @@
+"""Shows events to a person at a terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from edge_tad.events import Event, Summary
+
+_COLOURS = {"high": "bold red", "medium": "red", "low": "yellow"}
+
+
+def printable(text: object) -> str:
+    """A file's name cannot break the line or drive the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def clock(seconds: float) -> str:
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{tenths / 10:04.1f}" if hours else f"{minutes}:{tenths / 10:04.1f}"
+
+
+def plain_table(*headings: str, title: str | None = None) -> Table:
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    heading = None if title is None else Text(printable(title), "bold")
+    return Table(*columns, box=None, pad_edge=False, title=heading, title_justify="left")
+
+
+def show_events(events: Sequence[Event], console: Console) -> None:
+    summaries = [event for event in events if isinstance(event, Summary)]
+    if found := [event for event in events if event.type not in ("summary", "error")]:
+        table = plain_table("File", "Event", "From", "Alert", "To", "Detail")
+        for event in found:
+            detail = f"{event.risk} risk, confidence {event.confidence:.2f}" if event.risk else event.label
+            times = (clock(seconds or 0) for seconds in (event.start_s, event.alert_s, event.end_s))
+            cells = (event.source, event.type, *times, detail)
+            table.add_row(*(Text(printable(cell)) for cell in cells), style=_COLOURS.get(event.risk or ""))
+        console.print(table, "")
+    if summaries:
+        table = plain_table("File", "Camera", "Judged", "Not judged", "Result")
+        for summary in summaries:
+            cells = (summary.source, summary.camera, clock(summary.judged_s), clock(summary.not_judged_s), summary.label)
+            table.add_row(*(Text(printable(cell)) for cell in cells))
+        console.print(table)

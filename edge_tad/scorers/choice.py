@@ -1,0 +1,21 @@
+"""Loads the scorer that a bundle asks for."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from edge_tad.backends.contract import Backend
+from edge_tad.bundle.reading import Bundle
+from edge_tad.scorers.contract import ScorerFactory
+from edge_tad.scorers.dashcam import scorer as dashcam
+from edge_tad.scorers.fixed import scorer as fixed
+
+_LOADERS: dict[str, Callable[[Bundle, Backend, Path | None], ScorerFactory]] = {
+    "motion": dashcam.load,
+    "tracks": fixed.load,
+}
+
+
+def load_scorers(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
+    if (load := _LOADERS.get(bundle.manifest.scorer)) is None:
+        raise bundle.error(f"it needs the scorer {bundle.manifest.scorer!r}, which this release lacks: upgrade edge-tad")
+    return load(bundle, backend, yolo)

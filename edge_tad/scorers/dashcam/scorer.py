@@ -1,0 +1,36 @@
+"""Scores a dashcam's frames from how the picture jolts, swerves and changes."""
+
+from functools import partial
+from pathlib import Path
+
+from edge_tad.backends.contract import Backend
+from edge_tad.bundle.reading import Bundle
+from edge_tad.scorers.contract import Evidence, ScorerFactory
+from edge_tad.scorers.dashcam.trends import NAMES, Trends
+from edge_tad.scorers.head import Head
+from edge_tad.stopwatch import Stopwatch
+from edge_tad.video.frame import Frame
+
+SMOOTHING = 0.5  # one odd frame is not a crash
+_LAG_S = 0.4  # of the cues' running means and the smoothing together
+
+
+def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
+    if yolo:
+        raise bundle.error("a dashcam's model uses no object detector: leave that option out")
+    return partial(DashcamScorer, Head(bundle, backend, NAMES), bundle.manifest.calibration.typical)
+
+
+class DashcamScorer:
+    def __init__(self, head: Head, typical: float, stopwatch: Stopwatch) -> None:
+        self._head, self._stopwatch = head, stopwatch
+        self._trends, self._strength = Trends(), typical
+
+    def step(self, frame: Frame) -> Evidence | None:
+        trends = self._trends.step(frame)
+        self._stopwatch.lap("cues")
+        if trends is None:
+            return None
+        self._strength += SMOOTHING * (float(self._head.weigh(trends[None])[0]) - self._strength)
+        self._stopwatch.lap("head")
+        return Evidence(self._strength, frame.time_s - _LAG_S, label="collision")

@@ -1,0 +1,103 @@
+"""Scores one camera's frames. Files, cameras, `eval` and `bench` all come through here."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+
+from edge_tad.alerts.accidents import Accidents
+from edge_tad.alerts.coverage import Coverage
+from edge_tad.alerts.health import Health
+from edge_tad.alerts.scale import score_of
+from edge_tad.arrays import Array
+from edge_tad.bundle.manifest import Manifest
+from edge_tad.errors import FrameError, ModelError
+from edge_tad.events import Event, Origin
+from edge_tad.scorers.contract import Evidence, Scorer, ScorerFactory
+from edge_tad.stopwatch import Stopwatch
+from edge_tad.video.lookout import LONGEST_STEP_S, Lookout, Sight
+from edge_tad.video.picture import ArrayPicture, Picture
+
+
+@dataclass(frozen=True)
+class Result:
+    score: float  # 0..1; an alert begins at 0.5. It is 0 when not valid, and then means nothing
+    valid: bool  # False while warming up, and when the picture is dark, frozen or follows a gap
+    events: tuple[Event, ...] = ()  # those that began or ended with this frame
+    time_s: float = 0.0  # since the stream's first frame
+    sampled: bool = False  # False between samples, where the last score holds
+    strength: float | None = None  # the score before calibration, if this very frame was judged
+
+
+class Stream:
+    """Made by `Detector.stream`. Call it from one thread at a time; different streams may run at once."""
+
+    def __init__(self, manifest: Manifest, scorers: ScorerFactory, source: str) -> None:
+        self._manifest, self._scorers, self._source = manifest, scorers, source
+        self._lookout, self._coverage, self._stopwatch = Lookout(manifest.camera), Coverage(), Stopwatch()
+        self._alerts: tuple[Accidents, Health] | None = None
+        self._scorer: Scorer | None = None
+        self._held: tuple[float, float] | None = None  # time and score of the last judged frame
+        self._closed = False
+
+    @property
+    def judged_s(self) -> float:
+        """Seconds of video that were judged so far."""
+        return self._coverage.judged_s
+
+    @property
+    def stages_ms(self) -> dict[str, float]:
+        """The time that each stage of the last update took."""
+        return self._stopwatch.stages_ms
+
+    def update(self, image: Array, time_ns: int, pixel_format: str = "bgr") -> Result:
+        """Takes the next frame, at any rate. The image is not kept, so its buffer is free again on return.
+
+        `time_ns` is the capture time in nanoseconds, on any clock. `pixel_format` is bgr, rgb, gray or nv12.
+        """
+        if not isinstance(time_ns, Integral) and not (isinstance(time_ns, float) and time_ns.is_integer()):
+            raise FrameError(f"time_ns must be a whole number of nanoseconds, not {time_ns!r}")
+        return self.see(ArrayPicture.checked(image, pixel_format), int(time_ns))
+
+    def see(self, picture: Picture, time_ns: int) -> Result:
+        """`update` for a picture from one of our own decoders."""
+        if self._closed:
+            raise FrameError("this stream is closed: get a new one from the detector")
+        if self._alerts is None:
+            origin = Origin(self._source, time_ns)
+            self._alerts = Accidents(origin), Health(origin, self._manifest.camera)
+        self._stopwatch.start()
+        sight = self._lookout.see(picture, time_ns)
+        self._stopwatch.lap("prepare")
+        time_s = self._lookout.now_s
+        evidence = self._judge(sight) if sight else None
+        if self._held and time_s - self._held[0] > LONGEST_STEP_S:
+            self._held = None
+        score = self._held[1] if self._held else 0.0
+        if sight is None:
+            return Result(score, self._held is not None, (), time_s)
+        accidents, health = self._alerts
+        events = (*health.see(sight), *accidents.see(time_s, score, evidence))
+        self._stopwatch.lap("alerts")
+        return Result(score, self._held is not None, events, time_s, True, evidence.strength if evidence else None)
+
+    def close(self) -> list[Event]:
+        """Ends the stream, and returns the events that were still open."""
+        self._closed = True
+        return [event for alerts in self._alerts or () for event in alerts.close()]
+
+    def _judge(self, sight: Sight) -> Evidence | None:
+        if sight.blind or sight.restart:
+            self._held = None
+        if sight.blind == "camera_frozen":
+            self._coverage.withdraw(sight.blind_since_s)
+        if not sight.usable:
+            return None
+        if sight.restart or self._scorer is None:
+            self._scorer = self._scorers(self._stopwatch)
+        if (evidence := self._scorer.step(sight.frame)) is None:
+            return None
+        if math.isnan(evidence.strength):
+            raise ModelError(f"{self._manifest.name}: the network's output is not a number")
+        self._held = sight.frame.time_s, score_of(evidence.strength, self._manifest.calibration)
+        self._coverage.judged(sight.frame.time_s)
+        return evidence

@@ -1,0 +1,49 @@
+"""Runs a scorer's cues over altered takes of labelled clips, for a head to learn from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.evaluation.cases import Crash
+from edge_tad.evaluation.manifest import Clip
+from edge_tad.evaluation.traces import fingerprint
+from edge_tad.training.takes import Footage, Take
+from edge_tad.video.file import VideoFile
+from edge_tad.video.frame import Frame
+from edge_tad.video.lookout import Lookout
+
+T = TypeVar("T")
+Stepper = Callable[[Frame], T | None]
+
+
+@dataclass(frozen=True)
+class Replay(Generic[T]):
+    name: str
+    scene: str
+    take: Take
+    crash: Crash | None  # in the take's own time
+    times_s: Array
+    cues: list[T]  # one for each time
+
+
+def replays(clip: Clip, takes: int, new_stepper: Callable[[], Stepper[T]]) -> Iterator[Replay[T]]:
+    """The first take is the clip as it is."""
+    footage, random = Footage(clip), np.random.default_rng(int(fingerprint(clip.path), 16))
+    crash = Crash.timed(clip.crash, VideoFile(clip.path).frame_times_s()) if clip.crash else None
+    # Traffic that runs backwards brakes as hard as it pulled away, which short normal clips seldom show.
+    may_reverse = clip.camera == "fixed" and crash is None
+    for take in [Take(), *(footage.fit(Take.drawn(random, may_reverse)) for _ in range(takes - 1))]:
+        lookout, step = Lookout(clip.camera), new_stepper()
+        times_s, found = [], []
+        for shot in footage.replay(take):
+            if (sight := lookout.see(shot.picture, shot.time_ns)) and sight.usable:
+                step = new_stepper() if sight.restart else step
+                if (cues := step(sight.frame)) is not None:
+                    times_s.append(sight.frame.time_s)
+                    found.append(cues)
+        timed = Crash(*map(take.time_of, astuple(crash))) if crash else None
+        if found:
+            yield Replay(clip.path.name, clip.scene, take, timed, np.array(times_s), found)

@@ -1,0 +1,46 @@
+"""Finds the recordings among the paths that a user gave."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from edge_tad.video.file import VideoFile
+from edge_tad.video.folder import DEFAULT_FPS, FrameFolder, by_number, numbered_pictures
+from edge_tad.video.recording import Recording
+
+_VIDEO_SUFFIXES = frozenset(
+    ".264 .265 .3g2 .3gp .asf .avi .dav .dv .f4v .flv .h264 .h265 .hevc .m2t .m2ts .m2v .m4v .mjpeg .mjpg .mkv .mod "
+    ".mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .vob .webm .wmv .y4m".split()
+)
+
+
+def find_recordings(inputs: Iterable[Path]) -> list[Path]:
+    """Each once, in natural order. A path that holds none is kept, so that opening it reports why."""
+    found: dict[str, Path] = {}
+    for path in inputs:
+        for recording in (list(_inside(path, set())) if os.path.isdir(path) else []) or [path]:  # noqa: PTH112
+            found.setdefault(os.path.realpath(recording), recording)
+    return list(found.values())
+
+
+def open_recording(path: Path, fps: float = DEFAULT_FPS) -> Recording:
+    """`fps` is the rate of a folder of frames."""
+    return FrameFolder(path, fps) if os.path.isdir(path) else VideoFile(path)  # noqa: PTH112
+
+
+def _inside(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    try:
+        entries = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=by_number)
+        folders = [path for path in entries if path.is_dir()]
+    except OSError:
+        yield folder
+        return
+    videos = [path for path in entries if path.suffix.lower() in _VIDEO_SUFFIXES and path not in folders]
+    yield from videos
+    if not videos and len(numbered_pictures(entries)) > 1:  # beside videos, pictures are thumbnails
+        yield folder
+    for inner in folders:
+        yield from _inside(inner, visited)
