@@ -49,4 +49,6 @@ class Origin:
     def event(self, kind: EventType, start_s: float, alert_s: float, end_s: float | None, **details: Any) -> Event:
         key = ascii((self.source, self.first_ns, kind, round(alert_s, 3)))
         made = Summary if kind == "summary" else Event
-        return made(kind, hashlib.sha256(key.encode()).hexdigest()[:16], self.source, start_s, alert_s, end_s, **details)
+        return made(
+            kind, hashlib.sha256(key.encode()).hexdigest()[:16], self.source, start_s, alert_s, end_s, **details
+        )

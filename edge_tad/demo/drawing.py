@@ -44,7 +44,9 @@ def draw_street() -> Array:
     ground = np.clip(ground + np.asarray(wear)[..., None], 0, 255).astype(np.uint8)
     to_metres = np.array([[1 / _MAP_SCALE, 0, -_MAP_METRES], [0, 1 / _MAP_SCALE, -_MAP_METRES], [0, 0, 1]])
     view = _LENS @ np.column_stack([[1, 0, 0], [0, 1, 0], -_EYE]) @ to_metres
-    large = cv2.warpPerspective(ground, np.diag([2, 2, 1]) @ view, (2 * WIDTH, 2 * HEIGHT), None, 1, cv2.BORDER_REPLICATE)
+    large = cv2.warpPerspective(
+        ground, np.diag([2, 2, 1]) @ view, (2 * WIDTH, 2 * HEIGHT), None, 1, cv2.BORDER_REPLICATE
+    )
     return cv2.resize(large, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA)
 
 
@@ -72,7 +74,11 @@ def _draw_car(image: Array, car: Car) -> None:
 
 def _ring(back: float, front: float, half_width: float, height: float) -> Array:
     """Anticlockwise, seen from above."""
-    return np.array([[back, -1, height], [front, -1, height], [front, 1, height], [back, 1, height]]) * [1, half_width, 1]
+    return np.array([[back, -1, height], [front, -1, height], [front, 1, height], [back, 1, height]]) * [
+        1,
+        half_width,
+        1,
+    ]
 
 
 def _walls(lower: Array, upper: Array) -> list[Array]:

@@ -43,7 +43,12 @@ def _driving(place: tuple[float, float], heading: float, colour: Colour, metres:
 
 
 def _sliding(
-    place: tuple[float, float], heading: float, colour: Colour, velocity: tuple[float, float], spin: float, since_s: float
+    place: tuple[float, float],
+    heading: float,
+    colour: Colour,
+    velocity: tuple[float, float],
+    spin: float,
+    since_s: float,
 ) -> Car:
     lasts_s = float(np.hypot(*velocity)) / _GRIP
     done = 1 - (1 - min(since_s / lasts_s, 1)) ** 2

@@ -81,7 +81,9 @@ def report(cases: Sequence[Case], protocol: str) -> Report:
 
 def _ranking(scenes: Sequence[Sequence[Case]], signal: Signal, hours: float, protocol: str) -> Ranking:
     frames = [[_frames(case, signal(case.trace), protocol) for case in scene if case.crash] for scene in scenes]
-    pooled = [(np.concatenate([f[0] for f in scene]), np.concatenate([f[1] for f in scene])) for scene in frames if scene]
+    pooled = [
+        (np.concatenate([f[0] for f in scene]), np.concatenate([f[1] for f in scene])) for scene in frames if scene
+    ]
     cases = [case for scene in scenes for case in scene]
     return Ranking(auc(pooled), {str(allowed): _recall(cases, signal, allowed * hours) for allowed in CURVE_RATES})
 

@@ -41,6 +41,12 @@ def show_events(events: Sequence[Event], console: Console) -> None:
     if summaries:
         table = plain_table("File", "Camera", "Judged", "Not judged", "Result")
         for summary in summaries:
-            cells = (summary.source, summary.camera, clock(summary.judged_s), clock(summary.not_judged_s), summary.label)
+            cells = (
+                summary.source,
+                summary.camera,
+                clock(summary.judged_s),
+                clock(summary.not_judged_s),
+                summary.label,
+            )
             table.add_row(*(Text(printable(cell)) for cell in cells))
         console.print(table)

@@ -17,5 +17,7 @@ _LOADERS: dict[str, Callable[[Bundle, Backend, Path | None], ScorerFactory]] = {
 
 def load_scorers(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
     if (load := _LOADERS.get(bundle.manifest.scorer)) is None:
-        raise bundle.error(f"it needs the scorer {bundle.manifest.scorer!r}, which this release lacks: upgrade edge-tad")
+        raise bundle.error(
+            f"it needs the scorer {bundle.manifest.scorer!r}, which this release lacks: upgrade edge-tad"
+        )
     return load(bundle, backend, yolo)

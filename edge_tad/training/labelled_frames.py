@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from edge_tad.video.frame import Frame, Framer
 from edge_tad.video.recording import Shot
 from edge_tad.video.sampling import slot
 
-_CLIPS_A_SCENE, _FRAMES_A_CLIP = 12, 350  # more of one view teaches little
+_FRAMES_A_CLIP = 350  # more of one view teaches little
 _DASHCAM_STEP = 10  # dashcam frames serve as stills, for their many backgrounds
 
 
@@ -33,15 +32,9 @@ class LabelledClip:
 
 
 def label_clips(clips: Sequence[Clip], yolox: Path, cache: Path) -> list[LabelledClip]:
-    sizes, seen = Counter(clip.scene for clip in clips), Counter[str]()
-    chosen = []
-    for clip in clips:
-        if seen[clip.scene] % -(-sizes[clip.scene] // _CLIPS_A_SCENE) == 0:
-            chosen.append(clip)
-        seen[clip.scene] += 1
     cache.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda clip: _labelled(clip, yolox, cache), chosen))
+        return list(pool.map(lambda clip: _labelled(clip, yolox, cache), clips))
 
 
 def frames_of(path: Path) -> Iterator[Frame]:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.evaluation.cases import Crash
+from edge_tad.evaluation.cases import Crash, before_any_crash
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.evaluation.traces import fingerprint
 from edge_tad.training.takes import Footage, Take
@@ -17,6 +17,7 @@ from edge_tad.video.lookout import Lookout
 
 T = TypeVar("T")
 Stepper = Callable[[Frame], T | None]
+_LATE_LABEL_S = 1.0  # some public labels start after the impact
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ class Replay(Generic[T]):
     crash: Crash | None  # in the take's own time
     times_s: Array
     cues: list[T]  # one for each time
+
+    @property
+    def normal(self) -> Array:
+        """The frames that surely show no crash."""
+        return before_any_crash(self.times_s + _LATE_LABEL_S, self.crash)
+
+    def after_impact(self, length_s: float) -> Array:
+        since_s = self.times_s - (self.crash.impact_s if self.crash else np.inf)
+        return (since_s >= 0) & (since_s <= length_s)
 
 
 def replays(clip: Clip, takes: int, new_stepper: Callable[[], Stepper[T]]) -> Iterator[Replay[T]]:

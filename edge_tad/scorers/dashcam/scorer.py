@@ -11,26 +11,31 @@ from edge_tad.scorers.head import Head
 from edge_tad.stopwatch import Stopwatch
 from edge_tad.video.frame import Frame
 
-SMOOTHING = 0.5  # one odd frame is not a crash
+CALM = -4.0  # the strength of ordinary driving, from which the smoothing starts
+_SMOOTHING = 0.5  # one odd frame is not a crash
 _LAG_S = 0.4  # of the cues' running means and the smoothing together
 
 
 def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
     if yolo:
         raise bundle.error("a dashcam's model uses no object detector: leave that option out")
-    return partial(DashcamScorer, Head(bundle, backend, NAMES), bundle.manifest.calibration.typical)
+    return partial(DashcamScorer, Head(bundle, backend, NAMES))
+
+
+def smoothed(last: float, logit: float) -> float:
+    return last + _SMOOTHING * (logit - last)
 
 
 class DashcamScorer:
-    def __init__(self, head: Head, typical: float, stopwatch: Stopwatch) -> None:
+    def __init__(self, head: Head, stopwatch: Stopwatch) -> None:
         self._head, self._stopwatch = head, stopwatch
-        self._trends, self._strength = Trends(), typical
+        self._trends, self._strength = Trends(), CALM
 
     def step(self, frame: Frame) -> Evidence | None:
         trends = self._trends.step(frame)
         self._stopwatch.lap("cues")
         if trends is None:
             return None
-        self._strength += SMOOTHING * (float(self._head.weigh(trends[None])[0]) - self._strength)
+        self._strength = smoothed(self._strength, float(self._head.weigh(trends[None])[0]))
         self._stopwatch.lap("head")
         return Evidence(self._strength, frame.time_s - _LAG_S, label="collision")

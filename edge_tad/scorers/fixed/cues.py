@@ -10,7 +10,7 @@ from edge_tad.scorers.fixed.arrivals import Arrivals
 from edge_tad.scorers.fixed.meetings import Meetings
 from edge_tad.scorers.fixed.predictor import blur_levels
 from edge_tad.scorers.fixed.shake import Shake
-from edge_tad.scorers.fixed.tracker import HISTORY, INSIDE, MISMATCH, PSNR, SEEN, SHAPE, Tracker, sizes
+from edge_tad.scorers.fixed.tracker import HISTORY, INSIDE, MISMATCH, PSNR, SEEN, SHAPE, Tracker, centres, sizes
 from edge_tad.stopwatch import Stopwatch
 from edge_tad.video.frame import Frame
 
@@ -19,14 +19,13 @@ from edge_tad.video.frame import Frame
 RANGES = {
     "speed_now": (0.15, 2.0),
     "speed_before": (0.3, 3.0),
-    "slowed": (0.05, 1.0),
+    "share_of_speed": (0.05, 1.0),
     "braking": (0.3, 2.5),
     "swerve": (0.2, 1.5),
     "reshaping": (0.1, 0.6),
     "deforming": (0.05, 0.4),
     "psnr_drop": (3.0, 15.0),
     "seen_now": (0.1, 0.5),
-    "seen_before": (0.1, 0.5),
     "mismatch_now": (0.03, 0.5),
     "novelty": (0.1, 1.0),
     "inside": (1.0, 8.0),
@@ -35,11 +34,21 @@ RANGES = {
     "closing": (0.3, 2.5),
     "crossing": (0.3, 2.0),
     "absorbed": (0.3, 2.0),
+    "crowding": (1.0, 6.0),
+    "restless": (0.05, 0.8),
 }
+AGAINST = (
+    "speed_now",
+    "share_of_speed",
+    "mismatch_now",
+    "crowding",
+    "restless",
+)  # more of these makes a crash less likely
 _FLOORS, _CEILINGS = np.array(list(RANGES.values())).T
 _WINDOW = 4  # frames that a velocity is averaged over
 _LAG = 6  # frames between the two velocities of a change
 _LEAST_SPEED, _LEAST_AGE = 0.5, 5
+_WARM_UP_FRAMES = 8
 
 
 @dataclass(frozen=True)
@@ -57,9 +66,11 @@ class FixedCues:
     def __init__(self, finder: Finder, stopwatch: Stopwatch) -> None:
         self._finder, self._stopwatch = finder, stopwatch
         self._shake, self._tracker, self._meetings, self._arrivals = Shake(), Tracker(), Meetings(), Arrivals()
-        self._offset = np.zeros(2)
+        self._offset, self._frames = np.zeros(2), 0
 
-    def step(self, frame: Frame) -> Suspects:
+    def step(self, frame: Frame) -> Suspects | None:
+        """None until a track can be old enough to judge."""
+        self._frames += 1
         found = self._finder.find(frame)
         self._stopwatch.lap("road users")
         levels, shake = blur_levels(frame.gray), self._shake.step(frame.gray, found.boxes_xyxy)
@@ -68,7 +79,7 @@ class FixedCues:
         self._stopwatch.lap("predict and track")
         suspects = self._suspects(tracks, levels, frame.time_s)
         self._stopwatch.lap("cues")
-        return suspects
+        return suspects if self._frames > _WARM_UP_FRAMES else None
 
     def _suspects(self, tracks: Array, levels: Array, time_s: float) -> Suspects:
         velocities = _smoothed(tracks["past"][:, :, :2])
@@ -84,14 +95,18 @@ class FixedCues:
         chosen = np.flatnonzero(slow)[stirred]
         if not len(chosen):
             return _NONE
+        crowding = _crowding(tracks["box"], speeds[:, 0], chosen)
         tracks, nearby, left_s = tracks[chosen], nearby[stirred], left_s[stirred]
+        novelty, restless = self._arrivals.changes(levels, self._offset, tracks["box"])
         cues = np.column_stack(
             [
                 *_own_cues(tracks, velocities[chosen], speeds[chosen]),
-                self._arrivals.novelty(levels, self._offset, tracks["box"]),
+                novelty,
                 tracks["past"][:, 0, INSIDE],
                 sizes(tracks["box"]),
                 nearby,
+                crowding,
+                restless,
             ]
         )
         scaled = np.log(np.clip(cues, _FLOORS, _CEILINGS) / _FLOORS) / np.log(_CEILINGS / _FLOORS)
@@ -112,6 +127,15 @@ def _smoothed(steps: Array) -> Array:
     return _window_means(np.clip(middle, np.minimum(newer, older), np.maximum(newer, older)))
 
 
+def _crowding(boxes_xyxy: Array, speeds: Array, chosen: Array) -> Array:
+    """How many others drive by each chosen track. Among many, tracks get mixed up and boxes meet by chance."""
+    driving = np.clip(speeds / _LEAST_SPEED - 0.5, 0, 1) * (np.arange(len(speeds)) != chosen[:, None])
+    own = boxes_xyxy[chosen]
+    distances = np.linalg.norm(centres(own)[:, None] - centres(boxes_xyxy), axis=2) / sizes(own)[:, None]
+    count: Array = (np.clip(3.5 - distances, 0, 1) * driving).sum(axis=1)
+    return count
+
+
 def _own_cues(tracks: Array, velocities: Array, speeds: Array) -> list[Array]:
     past, count = tracks["past"], speeds.shape[1]
     means = _window_means(past[:, 1 : HISTORY - 1])
@@ -119,9 +143,7 @@ def _own_cues(tracks: Array, velocities: Array, speeds: Array) -> list[Array]:
     known = (np.arange(count) + _WINDOW + 1 < tracks["age"][:, None]) & (means[..., INSIDE] > 1)
     known &= means[..., SEEN] > 0.1
     before, after, both = velocities[:, _LAG:], velocities[:, :-_LAG], known[:, _LAG:]
-    fastest = (speeds * known).argmax(axis=1)
-    each = np.arange(len(tracks))
-    speed_before = (speeds * known)[each, fastest]
+    speed_before = (speeds * known).max(axis=1)
     sideways = np.abs(before[..., 0] * after[..., 1] - before[..., 1] * after[..., 0]) / (speeds[:, _LAG:] + 0.3)
     moving = both & (speeds[:, _LAG:] > _LEAST_SPEED)
     return [
@@ -134,6 +156,5 @@ def _own_cues(tracks: Array, velocities: Array, speeds: Array) -> list[Array]:
         (means[..., MISMATCH] * known).max(axis=1),
         ((means[:, _LAG:, PSNR] - means[:, :-_LAG, PSNR]) * moving).max(axis=1),
         past[:, :5, SEEN].mean(axis=1),
-        means[each, fastest, SEEN],
         past[:, :3, MISMATCH].mean(axis=1),
     ]

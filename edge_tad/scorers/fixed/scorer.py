@@ -1,0 +1,63 @@
+"""Scores a fixed camera's frames by the vehicle that looks most as if it has just crashed."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.backends.contract import Backend
+from edge_tad.bundle.reading import Bundle
+from edge_tad.road_users.boxes import Finder
+from edge_tad.road_users.small import SmallFinder
+from edge_tad.road_users.yolo import Yolo
+from edge_tad.scorers.contract import Evidence, ScorerFactory
+from edge_tad.scorers.fixed.cues import RANGES, FixedCues, Suspects
+from edge_tad.scorers.head import Head
+from edge_tad.stopwatch import Stopwatch
+from edge_tad.video.frame import Frame
+
+CALM = -12.0  # the strength of a frame with no suspect
+PERSISTENCE = 3  # frames for which one track must stay suspect
+
+
+def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
+    head = Head(bundle, backend, list(RANGES))
+    if yolo:
+        shared = Yolo.load(yolo, backend)
+        return partial(FixedScorer, head, lambda: shared)
+    # The network is too small to gain much from a second thread, and the decoder needs the core.
+    return partial(FixedScorer, head, partial(SmallFinder, bundle.load("road_users", backend, threads=1)))
+
+
+class Persistence:
+    """The least strength that each suspect has had over its last few frames."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, list[float]] = {}
+
+    def step(self, suspects: Suspects, weigh: Callable[[Array], Array]) -> Array:
+        strengths = np.maximum(weigh(suspects.cues), CALM).tolist() if len(suspects.ids) else []
+        self._recent = {
+            track: [*self._recent.get(track, [CALM] * PERSISTENCE)[1:], strength]
+            for track, strength in zip(suspects.ids.tolist(), strengths, strict=True)
+        }
+        return np.array([min(recent) for recent in self._recent.values()])
+
+
+class FixedScorer:
+    def __init__(self, head: Head, finders: Callable[[], Finder], stopwatch: Stopwatch) -> None:
+        self._head, self._stopwatch = head, stopwatch
+        self._cues, self._persistence = FixedCues(finders(), stopwatch), Persistence()
+
+    def step(self, frame: Frame) -> Evidence | None:
+        if (suspects := self._cues.step(frame)) is None:
+            return None
+        strengths = self._persistence.step(suspects, self._head.weigh)
+        self._stopwatch.lap("head")
+        if not strengths.size:
+            return Evidence(CALM, frame.time_s)
+        worst = int(strengths.argmax())
+        box = frame.in_picture(suspects.boxes_xyxy[worst])
+        return Evidence(float(strengths[worst]), float(suspects.onsets_s[worst]), box, "collision")

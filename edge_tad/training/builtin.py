@@ -1,0 +1,130 @@
+"""Makes the two built-in bundles from labelled clips: `python -m edge_tad.training.builtin --help`."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import numpy as np
+import torch
+import typer
+
+from edge_tad.arrays import Array
+from edge_tad.backends.choice import choose_backend
+from edge_tad.bundle.manifest import FORMAT_VERSION, Calibration, Camera, Manifest, Preprocessing, Provenance
+from edge_tad.bundle.reading import BUILT_IN
+from edge_tad.bundle.writing import NewGraph, write_bundle
+from edge_tad.demo.video import demo_frames
+from edge_tad.evaluation.manifest import Clip, read_manifest
+from edge_tad.evaluation.traces import fingerprint
+from edge_tad.road_users.small import Backdrop, SmallFinder
+from edge_tad.scorers.dashcam.trends import NAMES, Trends
+from edge_tad.scorers.fixed.cues import RANGES, FixedCues
+from edge_tad.stopwatch import Stopwatch
+from edge_tad.training import dashcam_head, fixed_head
+from edge_tad.training.graphs import to_int8, to_onnx
+from edge_tad.training.labelled_frames import label_clips
+from edge_tad.training.levels import Scored, folds, levels
+from edge_tad.training.replays import Replay, Stepper, replays
+from edge_tad.training.road_users import train_road_users
+from edge_tad.training.split import split, thinned
+from edge_tad.video.frame import HEIGHT, WIDTH, Framer
+from edge_tad.video.picture import ArrayPicture
+
+T = TypeVar("T")
+_FOLDS = 5
+_TAKES = {"dashcam": 8, "fixed": 6}
+_INT8_TOLERANCE = 0.05  # back ends round differently, and land near 0.01
+_log = logging.getLogger(__name__)
+
+
+def make(
+    manifests: Annotated[list[Path], typer.Argument(help="Tables of labelled clips, of both kinds of camera.")],
+    yolox: Annotated[Path, typer.Option(help="The YOLOX graph that teaches the road-user detector.")],
+    work: Annotated[Path, typer.Option(help="Keeps labels and checkpoints, so that a run can resume.")],
+    out: Path = BUILT_IN,
+    steps: Annotated[int, typer.Option(help="Of the road-user detector's training.")] = 13000,
+    only: Annotated[str | None, typer.Option(help="dashcam or fixed.")] = None,
+) -> None:
+    """Fits on two thirds of the scenes. `edge-tad eval` then reports on the rest."""
+    fitting = split([clip for manifest in manifests for clip in read_manifest(manifest)])[0]
+    if only != "fixed":
+        clips = [clip for clip in fitting if clip.camera == "dashcam"]
+        found = _replayed(clips, lambda: Trends().step)
+        head, calibration = _head(found, dashcam_head.fit, dashcam_head.strengths, len(NAMES))
+        write_bundle(out / "dashcam", _manifest("dashcam", "motion", NAMES, calibration, clips), {"head": head})
+    if only != "dashcam":
+        road_users = _road_users(thinned(fitting), yolox, work, steps)
+        runner = choose_backend().load(road_users.onnx, threads=1)
+        clips = [clip for clip in fitting if clip.camera == "fixed"]
+        suspects = _replayed(clips, lambda: FixedCues(SmallFinder(runner), Stopwatch()).step)
+        head, calibration = _head(suspects, fixed_head.fit, fixed_head.strengths, len(RANGES))
+        manifest = _manifest("fixed", "tracks", tuple(RANGES), calibration, fitting)
+        write_bundle(out / "fixed", manifest, {"road_users": road_users, "head": head})
+
+
+def _road_users(clips: Sequence[Clip], yolox: Path, work: Path, steps: int) -> NewGraph:
+    labelled = label_clips(clips, yolox, work / "labels")
+    network = train_road_users(labelled, steps, work / "road_users.pt")
+    framer, backdrop = Framer(), Backdrop()
+    for image in islice(demo_frames(), 0, 70, 2):  # the reference input ships, so it is drawn and not filmed
+        drawn = backdrop.planes(framer.frame(ArrayPicture(image, "bgr"), 0).gray)[None]
+    examples = [clip.planes[None, len(clip.planes) // 2] for clip in labelled if not clip.still]
+    with torch.no_grad():
+        wanted = network(torch.from_numpy(drawn)).numpy()
+    return NewGraph(to_int8(to_onnx(network, drawn), examples), [drawn], [wanted], _INT8_TOLERANCE, "int8")
+
+
+def _replayed(clips: Sequence[Clip], new_stepper: Callable[[], Stepper[T]]) -> list[Replay[T]]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        each = pool.map(lambda clip: list(replays(clip, _TAKES[clip.camera], new_stepper)), thinned(clips))
+        return [replay for takes in each for replay in takes]
+
+
+def _head(
+    found: Sequence[Replay[T]],
+    fit: Callable[[Sequence[Replay[T]]], torch.nn.Module],
+    strengths: Callable[[Replay[T], Callable[[Array], Array]], Array],
+    cues: int,
+) -> tuple[NewGraph, Calibration]:
+    """Fitted on all of `found`, with levels from a cross-validation by scene."""
+    crashed = {replay.scene for replay in found if replay.crash}
+    fold_of = folds({replay.scene: replay.scene in crashed for replay in found}, _FOLDS)
+    scored = []
+    for fold in range(_FOLDS):
+        weigh = partial(_weigh, fit([replay for replay in found if fold_of[replay.scene] != fold]))
+        unseen = (replay for replay in found if fold_of[replay.scene] == fold)
+        scored += [Scored(r.times_s, strengths(r, weigh), r.normal, r.crash) for r in unseen]
+    calibration, recall = levels(scored)
+    _log.info("cross-validated recall %.2f at %s", recall, calibration)
+    head, example = fit(found), np.random.default_rng(0).random((4, cues), np.float32)
+    return NewGraph(
+        to_onnx(head, example, free_batch=True), [example], [_weigh(head, example)[:, None]], 1e-4
+    ), calibration
+
+
+def _weigh(head: torch.nn.Module, cues: Array) -> Array:
+    with torch.no_grad():
+        logits: Array = head(torch.from_numpy(cues)).numpy()[:, 0]
+    return logits
+
+
+def _manifest(
+    camera: Camera, scorer: str, cues: tuple[str, ...], calibration: Calibration, clips: Sequence[Clip]
+) -> Manifest:
+    data = f"{len(clips)} clips of {len({clip.scene for clip in clips})} scenes: see MODEL_CARD.md"
+    fitted = tuple(sorted(fingerprint(clip.path) for clip in clips))
+    provenance = Provenance(True, "python -m edge_tad.training.builtin", data, fitted)
+    preprocessing = Preprocessing(WIDTH, HEIGHT, "gray", cues=cues)
+    return Manifest(FORMAT_VERSION, camera, scorer, camera, preprocessing, {}, calibration, provenance)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("edge_tad").setLevel(logging.INFO)
+    _log.setLevel(logging.INFO)
+    typer.run(make)

@@ -1,0 +1,71 @@
+"""Fits the fixed camera's head.
+
+Labels say when a crash happened, and not to which vehicle. So suspects are pooled into bags, and a bag is as strong
+as its strongest: one bag for each crash, and one for each few seconds of normal traffic.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from edge_tad.alerts.accidents import HOLD_S
+from edge_tad.arrays import Array
+from edge_tad.networks.heads import FixedHead
+from edge_tad.scorers.fixed.cues import AGAINST, RANGES, Suspects
+from edge_tad.scorers.fixed.scorer import CALM, PERSISTENCE, Persistence
+from edge_tad.training.replays import Replay
+
+_CRASH_S = 2.8  # after the impact; by then most vehicles are at rest
+_HIDDEN = 0.05  # the chance that no track shows a crash at all
+_EVENNESS, _DECAY = 0.006, 0.001  # pull the weights together, and towards 0
+_STEPS, _RATE, _SHARPNESS = 200, 0.08, 2.0
+
+
+def fit(replays: Sequence[Replay[Suspects]]) -> FixedHead:
+    clips = Counter(replay.scene for replay in replays if replay.crash)
+    bags = [(bag, crash, replay.scene) for replay in replays for bag, crash in _bags(replay) if len(bag)]
+    runs = torch.tensor(np.concatenate([bag for bag, _, _ in bags]))
+    owners = torch.tensor(np.repeat(np.arange(len(bags)), [len(bag) for bag, _, _ in bags]))
+    crashes = torch.tensor([crash for _, crash, _ in bags])
+    weights = torch.tensor([(min(clips.values()) / clips[scene]) ** 0.5 if crash else 1 for _, crash, scene in bags])
+    head = FixedHead(torch.tensor([-1.0 if cue in AGAINST else 1.0 for cue in RANGES]))
+    optimiser = torch.optim.Adam(head.parameters(), _RATE)
+    for _ in range(_STEPS):
+        pooled = _soft_maxima(head(runs)[..., 0].min(dim=1).values, owners, len(bags))
+        missed = -torch.log(_HIDDEN + (1 - _HIDDEN) * pooled.sigmoid())
+        loss = torch.where(crashes, missed, functional.softplus(pooled)) @ weights / weights[crashes].sum()
+        loss = loss + _EVENNESS * (head.weights - head.weights.mean()).square().sum()
+        optimiser.zero_grad()
+        torch.autograd.backward(loss + _DECAY * head.weights.square().sum())
+        optimiser.step()
+        head.weights.data.clamp_(min=0)
+    return head
+
+
+def strengths(replay: Replay[Suspects], weigh: Callable[[Array], Array]) -> Array:
+    persistence = Persistence()
+    return np.array([persistence.step(suspects, weigh).max(initial=CALM) for suspects in replay.cues])
+
+
+def _bags(replay: Replay[Suspects]) -> Iterator[tuple[Array, bool]]:
+    """Each bag's runs of one track's cues (runs, PERSISTENCE, cues), and whether it holds a crash."""
+    by_id = [dict(zip(suspects.ids.tolist(), suspects.cues, strict=True)) for suspects in replay.cues]
+
+    def runs(chosen: Array) -> Array:
+        windows = [by_id[end + 1 - PERSISTENCE : end + 1] for end in np.flatnonzero(chosen) if end + 1 >= PERSISTENCE]
+        lasting = ((window, track) for window in windows for track in window[-1] if all(track in f for f in window))
+        return np.array([[frame[track] for frame in window] for window, track in lasting])
+
+    stretches = replay.times_s // HOLD_S
+    for stretch in np.unique(stretches):
+        yield runs(replay.normal & (stretches == stretch)), False
+    yield runs(replay.after_impact(_CRASH_S)), True
+
+
+def _soft_maxima(values: torch.Tensor, owners: torch.Tensor, count: int) -> torch.Tensor:
+    peaks = torch.full((count,), -torch.inf).scatter_reduce(0, owners, values.detach(), "amax")
+    shares = torch.exp(_SHARPNESS * (values - peaks[owners]))
+    return torch.zeros(count).index_add(0, owners, shares * values) / torch.zeros(count).index_add(0, owners, shares)
