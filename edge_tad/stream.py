@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Real
 
 from edge_tad.alerts.accidents import Accidents
 from edge_tad.alerts.coverage import Coverage
@@ -54,7 +54,7 @@ class Stream:
 
         `time_ns` is the capture time in nanoseconds, on any clock. `pixel_format` is bgr, rgb, gray or nv12.
         """
-        if not isinstance(time_ns, Integral) and not (isinstance(time_ns, float) and time_ns.is_integer()):
+        if not (isinstance(time_ns, Real) and time_ns % 1 == 0):
             raise FrameError(f"time_ns must be a whole number of nanoseconds, not {time_ns!r}")
         return self.see(ArrayPicture.checked(image, pixel_format), int(time_ns))
 

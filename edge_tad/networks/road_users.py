@@ -22,10 +22,10 @@ class _Stage(nn.Module):
         self.blocks = nn.ModuleList(_conv(outputs, outputs) for _ in range(depth))
 
     def forward(self, features: Tensor) -> Tensor:
-        features = self.down(features)
+        halved: Tensor = self.down(features)
         for block in self.blocks:
-            features = features + block(features)
-        return features
+            halved = halved + block(halved)
+        return halved
 
 
 class RoadUserNet(nn.Module):

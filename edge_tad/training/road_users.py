@@ -21,10 +21,11 @@ _log = logging.getLogger(__name__)
 def train_road_users(clips: Sequence[LabelledClip], steps: int, checkpoint: Path) -> RoadUserNet:
     """Carries on from `checkpoint` when it exists."""
     torch.manual_seed(0)
-    network = RoadUserNet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = RoadUserNet().to(memory_format=torch.channels_last)
     kernels = [weight for weight in network.parameters() if weight.ndim > 1]
     others = [weight for weight in network.parameters() if weight.ndim == 1]
-    optimiser = torch.optim.AdamW([{"params": kernels}, {"params": others, "weight_decay": 0}], weight_decay=0.05)
+    optimiser = torch.optim.AdamW(kernels, weight_decay=0.05)
+    optimiser.add_param_group({"params": others, "weight_decay": 0})
     done = 0
     if checkpoint.exists():
         saved = torch.load(checkpoint, weights_only=True)

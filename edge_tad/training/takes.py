@@ -5,7 +5,7 @@ alterations.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -63,7 +63,7 @@ class Footage:
 
     def fit(self, take: Take) -> Take:
         """A clip of 10 frames a second has none to spare for another speed or frame rate."""
-        return take if self.fps > 20 else Take(**{**vars(take), "speed": 1.0, "offset_s": 0.0, "source_fps": None})
+        return take if self.fps > 20 else replace(take, speed=1.0, offset_s=0.0, source_fps=None)
 
     def replay(self, take: Take) -> Iterator[Shot]:
         levels = ((np.arange(256) / 255) ** take.gamma * 255).round().astype(np.uint8)

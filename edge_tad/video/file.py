@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import av
 import numpy as np
@@ -15,6 +16,11 @@ from edge_tad.video.picture import Picture, size_problem
 from edge_tad.video.recording import Damage, Shot
 from edge_tad.video.sampling import slot
 from edge_tad.video.timeline import Timeline
+
+if TYPE_CHECKING:  # it is generic in the stubs alone
+    Packet = av.Packet[Any]
+else:
+    Packet = av.Packet
 
 _TS_PACKET_BYTES = {".ts": 188, ".mts": 192, ".m2ts": 192}
 _ENOUGH_KEY_FRAMES = 4  # to glimpse a file by; with fewer, its opening is decoded instead
@@ -116,13 +122,13 @@ def _decode(
     """
     decoder = stream.codec_context
     earliest: dict[int, int] = {}
-    held = None
-    for packet in _packets(container, stream):
-        if isinstance(packet, str):
-            yield packet
+    held: Packet | None = None
+    for item in _packets(container, stream):
+        if isinstance(item, str):
+            yield item
             continue
         # One packet is held back so that the last is known, and is decoded to find where the recording ends.
-        packet, held = held, packet
+        packet, held = held, item
         if packet is None:
             continue
         time_ns = timeline.expected(_stamp_ns(packet, stream)) if timeline else None
@@ -138,7 +144,7 @@ def _decode(
         yield from _decode_packet(stream, None)
 
 
-def _decode_packet(stream: av.VideoStream, packet: "av.Packet | None") -> Iterator[av.VideoFrame | str]:
+def _decode_packet(stream: av.VideoStream, packet: Packet | None) -> Iterator[av.VideoFrame | str]:
     if packet is not None and packet.is_corrupt:
         yield "data is missing"
     try:
@@ -147,18 +153,16 @@ def _decode_packet(stream: av.VideoStream, packet: "av.Packet | None") -> Iterat
         yield f"a picture cannot be decoded: {error.strerror}"
 
 
-def _packets(container: InputContainer, stream: av.VideoStream) -> "Iterator[av.Packet | str]":
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[Packet | str]:
     try:
         yield from container.demux(stream)
     except av.FFmpegError as error:
         yield f"the rest of the file cannot be read: {error.strerror}"
 
 
-def _spread_key_frames(
-    container: InputContainer, stream: av.VideoStream, apart_s: float, count: int
-) -> "list[av.Packet]":
+def _spread_key_frames(container: InputContainer, stream: av.VideoStream, apart_s: float, count: int) -> list[Packet]:
     """Packets that decode on their own, at least `apart_s` apart."""
-    keys: list[av.Packet] = []
+    keys: list[Packet] = []
     while len(keys) < count and stream.time_base:
         packets = (packet for packet in _packets(container, stream) if not isinstance(packet, str))
         key = next((packet for packet in packets if packet.is_keyframe and packet.size), None)
@@ -179,7 +183,7 @@ def _picture(frame: av.VideoFrame, stream: av.VideoStream) -> DecodedPicture:
     return DecodedPicture(frame, float(stream.sample_aspect_ratio or 1))
 
 
-def _stamp_ns(item: "av.VideoFrame | av.Packet", stream: av.VideoStream) -> int | None:
+def _stamp_ns(item: av.VideoFrame | Packet, stream: av.VideoStream) -> int | None:
     base = stream.time_base
     return None if item.pts is None or base is None else item.pts * base.numerator * 10**9 // base.denominator
 

@@ -1,6 +1,7 @@
 """Finds the recordings among the paths that a user gave."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,8 +9,10 @@ from edge_tad.video.file import VideoFile
 from edge_tad.video.folder import DEFAULT_FPS, FrameFolder, by_number, numbered_pictures
 from edge_tad.video.recording import Recording
 
-_VIDEO_SUFFIXES = frozenset(
-    [".264", ".265", ".3g2", ".3gp", ".asf", ".avi", ".dav", ".dv", ".f4v", ".flv", ".h264", ".h265", ".hevc", ".m2t", ".m2ts", ".m2v", ".m4v", ".mjpeg", ".mjpg", ".mkv", ".mod", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv", ".y4m"]
+_VIDEO_SUFFIX = re.compile(
+    r"\.(264|265|3g2|3gp|asf|avi|dav|dv|f4v|flv|h264|h265|hevc|m2t|m2ts|m2v|m4v|mjpeg|mjpg|mkv|mod|mov|mp4|mpeg|mpg"
+    r"|mts|mxf|ogv|ts|vob|webm|wmv|y4m)",
+    re.IGNORECASE,
 )
 
 
@@ -37,7 +40,7 @@ def _inside(folder: Path, visited: set[Path]) -> Iterator[Path]:
     except OSError:
         yield folder
         return
-    videos = [path for path in entries if path.suffix.lower() in _VIDEO_SUFFIXES and path not in folders]
+    videos = [path for path in entries if _VIDEO_SUFFIX.fullmatch(path.suffix) and path not in folders]
     yield from videos
     if not videos and len(numbered_pictures(entries)) > 1:  # beside videos, pictures are thumbnails
         yield folder

@@ -30,9 +30,16 @@ FLOORS = {
     "unexplained": 0.05,
     "unexplained_ahead": 0.05,
     "blurring": 0.03,
+    "intrusion": 1.0,
+    "intrusion_ahead": 2.0,
+    "intrusion_near": 2.0,
+    "local_jolt": 0.3,
+    "local_stray": 0.3,
+    "detail_shift": 0.05,
 }
 _FLOORS = np.array(list(FLOORS.values()))
 _AHEAD = np.exp(-((X / 0.55) ** 2) - ((Y - 0.1) / 0.4) ** 2)  # where the vehicle is going
+_NEAR = np.exp(-((X / 1.1) ** 2) - ((Y - 0.15) / 0.4) ** 2)  # and what passes the bonnet's corners
 _TIMING = (0.6, 1.67)  # what repeated frames and rounded timestamps can do to the length of a step
 
 
@@ -49,7 +56,8 @@ class DashcamCues:
         self._last, self._last_s = motion, frame.time_s
         if motion is None or last is None:
             return None
-        return np.log1p(np.maximum(_cues(motion, last), 0) / _FLOORS).astype(np.float32)
+        logarithms: Array = np.log1p(np.maximum(_cues(motion, last), 0) / _FLOORS).astype(np.float32)
+        return logarithms
 
 
 def _cues(motion: Motion, last: Motion) -> Array:
@@ -81,5 +89,16 @@ def _cues(motion: Motion, last: Motion) -> Array:
             motion.unexplained.sum() / detail.sum(),
             motion.unexplained @ _AHEAD / (detail @ _AHEAD),
             1 - motion.detail.sum() / (last.detail.sum() + 1e-6),
+            motion.intrusion.mean(),
+            _peak(motion.intrusion, _AHEAD),
+            _peak(motion.intrusion, _NEAR),
+            _peak(stray_jolt, _NEAR),
+            _peak(stray, _NEAR),
+            _peak(np.abs(np.log((motion.detail + 1) / (last.detail + 1))), _NEAR),
         ]
     )
+
+
+def _peak(cells: Array, region: Array) -> float:
+    """Over patches as large as a person close by."""
+    return float((cv2.blur(cells.astype(np.float32).reshape(CELLS[::-1]), (3, 4)).ravel() * region).max())

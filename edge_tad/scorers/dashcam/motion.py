@@ -27,6 +27,7 @@ class Motion:
     detail: Array  # (cells,), in grey levels
     change: Array  # (cells,): how much the detail changed, where it stands
     unexplained: Array  # (cells,): the same, after following the flow
+    intrusion: Array  # (cells,): the change of brightness that the flow does not explain
 
 
 class MotionMeter:
@@ -47,14 +48,19 @@ class MotionMeter:
         if last is None:
             return None
         back = self._flow.calc(small, last[0], None)  # type: ignore[call-overload]
-        followed = cv2.remap(last[1], back + _PIXELS, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+        sources = back + _PIXELS
+        moved, followed = (
+            cv2.remap(then, sources, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE) for then in last
+        )
         strength, change = _cells(np.abs(detail)), _cells(cv2.absdiff(detail, last[1]))
         # The bonnet and the time stamp never change, and would tell that the camera stands still.
         self._alive += 0.2 * (change / (strength + 1) - self._alive)
         alive = np.clip(self._alive / (np.median(self._alive) + 1e-3), 0.05, 1)
         trust = alive * strength / (strength + _TEXTURED) + 1e-3
         flow = -cv2.resize(back, CELLS, interpolation=cv2.INTER_AREA).reshape(-1, 2).T / tenths
-        return Motion(flow, trust, strength, change, _cells(cv2.absdiff(detail, followed)))
+        return Motion(
+            flow, trust, strength, change, _cells(cv2.absdiff(detail, followed)), _cells(cv2.absdiff(small, moved))
+        )
 
 
 def camera_part(flow: Array, trust: Array) -> tuple[Array, Array]:

@@ -12,8 +12,8 @@ from edge_tad.stopwatch import Stopwatch
 from edge_tad.video.frame import Frame
 
 CALM = -4.0  # the strength of ordinary driving, from which the smoothing starts
-_SMOOTHING = 0.5  # one odd frame is not a crash
-_LAG_S = 0.4  # of the cues' running means and the smoothing together
+_SMOOTHING = 0.3  # one odd frame is not a crash
+_LAG_S = 0.5  # of the cues' running means and the smoothing together
 
 
 def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:

@@ -26,7 +26,7 @@ class Shake:
             self._corners = _background_corners(last, boxes_xyxy)
         self._frames += 1
         if self._corners is not None and len(self._corners) >= _FEWEST_CORNERS:
-            moved, found, _ = cv2.calcOpticalFlowPyrLK(last, gray, self._corners, None, winSize=(11, 11), maxLevel=2)  # type: ignore[call-overload]
+            moved, found, _ = cv2.calcOpticalFlowPyrLK(last, gray, self._corners, None, winSize=(11, 11), maxLevel=2)
             steps = np.sort((moved - self._corners)[found == 1], axis=0)
             if len(steps) >= _FEWEST_CORNERS and np.abs(steps[len(steps) // 2]).max() > _NOISE:
                 shift = steps[len(steps) // 2]
