@@ -83,6 +83,8 @@ class Stream:
     def close(self) -> list[Event]:
         """Ends the stream, and returns the events that were still open."""
         self._closed = True
+        if self._lookout.lifeless:  # it ends too soon to be declared frozen, and cannot be vouched for either
+            self._coverage.withdraw(0.0)
         return [event for alerts in self._alerts or () for event in alerts.close()]
 
     def _judge(self, sight: Sight) -> Evidence | None:

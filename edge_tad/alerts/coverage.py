@@ -22,4 +22,4 @@ class Coverage:
     def withdraw(self, since_s: float) -> None:
         """A frozen picture is known for one only some seconds later."""
         while self._recent and self._recent[-1][0] > since_s:
-            self.judged_s = max(0.0, self.judged_s - self._recent.pop()[1])
+            self.judged_s = max(0.0, round(self.judged_s - self._recent.pop()[1], 6))

@@ -19,6 +19,7 @@ from edge_tad.video.recording import Damage, Recording, Shot
 
 _PICTURES_AHEAD = 4
 _ONE_DAMAGE_S = 2.0  # faults this close together are reported as one
+_MOST_CAUSES = 3
 _WARM_UP_S = 1.5  # at most; more time than this that was not judged is worth a mention
 
 
@@ -60,7 +61,7 @@ def _events(
                 if damage and time_s - (damage.end_s or 0) > _ONE_DAMAGE_S:
                     yield damage
                     damage = None
-                damage = replace(damage or origin.event("damage", time_s, time_s, None, label=item.cause), end_s=time_s)
+                damage = _extended(damage or origin.event("damage", time_s, time_s, None), time_s, item.cause)
                 continue
             result = item[1]
             end_s, samples = result.time_s, samples + result.sampled
@@ -89,6 +90,11 @@ def _events(
         not_judged_s=length_s - judged_s,
         accidents=counts["accident"],
     )
+
+
+def _extended(damage: Event, end_s: float, cause: str) -> Event:
+    causes = dict.fromkeys([*(damage.label.split("; ") if damage.label else ()), cause])
+    return replace(damage, end_s=end_s, label="; ".join(list(causes)[:_MOST_CAUSES]))
 
 
 def _verdict(counts: Counter[str], judged_s: float, length_s: float, samples: int) -> str:

@@ -1,5 +1,6 @@
 """Reads a video file through PyAV."""
 
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ else:
 
 _TS_PACKET_BYTES = {".ts": 188, ".mts": 192, ".m2ts": 192}
 _ENOUGH_KEY_FRAMES = 4  # to glimpse a file by; with fewer, its opening is decoded instead
+_STEADY_PACKETS = 12
 _MISSING_END_S = 1.0  # a header may promise this much more than the last picture's time
 
 
@@ -154,8 +156,20 @@ def _decode_packet(stream: av.VideoStream, packet: Packet | None) -> Iterator[av
 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[Packet | str]:
+    # A transport stream can lose whole packets with no sign but a break in its steady beat.
+    stamps: deque[int] = deque(maxlen=_STEADY_PACKETS if container.format.name == "mpegts" else 0)
     try:
-        yield from container.demux(stream)
+        for packet in container.demux(stream):
+            if packet.dts is not None:
+                steps = np.diff(stamps) if len(stamps) == _STEADY_PACKETS else None
+                if (
+                    steps is not None
+                    and steps.max() < 1.1 * steps.min()
+                    and packet.dts - stamps[-1] > 1.9 * steps.max()
+                ):
+                    yield "data is missing"
+                stamps.append(packet.dts)
+            yield packet
     except av.FFmpegError as error:
         yield f"the rest of the file cannot be read: {error.strerror}"
 

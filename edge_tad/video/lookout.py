@@ -37,6 +37,10 @@ class Lookout:
         self._dark_since_s: float | None = None
         self._used: tuple[float, tuple[float, float]] | None = None  # time and bars of the last usable frame
 
+    @property
+    def lifeless(self) -> bool:
+        return self._stillness.lifeless(self.now_s)
+
     def see(self, picture: Picture, time_ns: int) -> Sight | None:
         """None for a picture between samples."""
         if self._origin_ns is None:

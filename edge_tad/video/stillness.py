@@ -8,7 +8,9 @@ from edge_tad.arrays import Array
 
 _CELL = 8  # pixels
 _CODEC_CHANGE = 4  # grey levels by which a key frame can alter a cell of a repeated picture
-_MOVING_CHANGE, _MOVING_CELLS = 10, 3
+_MOVING_CHANGE, _LEAST_MOTION = 10, 33  # grey levels: in one cell, and summed over such cells
+_STEADY = 0.5  # of the recent motion; traffic that brakes to rest falls below this first
+_NOISE_GONE = 0.5  # of the pixels that changed while things moved
 _MARGIN = 3  # cells; traffic that leaves the picture stops changing it abruptly too
 _NOISY_SHARE = 0.002  # of the pixels; a live sensor changes more in most frames, even after compression
 _SETTLING_S = 1.0  # an encoder keeps refining a repeated picture about this long
@@ -18,18 +20,24 @@ FROZEN_AFTER_QUIET_S = 12.0  # longer than the key frames of a heavily compresse
 
 
 class Stillness:
-    """A picture is *stalled* when motion in it stops from one frame to the next and no sensor noise follows."""
+    """A picture is *stalled* when steady motion stops from one frame to the next, and the sensor's noise with it."""
 
     def __init__(self) -> None:
         self.stalled = False
         self.alive_s = 0.0  # when the picture last showed that it is live
         self._last: Array | None = None
-        self._moving = False
+        self._motions: deque[int] = deque(maxlen=6)
+        # The changed share of the last frames, where they moved. Two, as a freeze between samples cuts one step short.
+        self._moving: deque[float] = deque(maxlen=2)
         self._life = 0.0
         self._noisy: deque[bool] = deque(maxlen=5)
 
     def frozen(self, time_s: float) -> bool:
         return time_s - self.alive_s >= (_FROZEN_AFTER_STALL_S if self.stalled else FROZEN_AFTER_QUIET_S)
+
+    def lifeless(self, time_s: float) -> bool:
+        """Whether there has been no sign of life from the start, for long enough to expect one."""
+        return self.alive_s <= _SETTLING_S and time_s >= 3 * _SETTLING_S
 
     def see(self, gray: Array, time_s: float) -> None:
         last, self._last = self._last, gray
@@ -44,8 +52,11 @@ class Stillness:
         changed = bool(cells.max() > _CODEC_CHANGE)
         if changed or (time_s - self.alive_s > _SETTLING_S and sum(self._noisy) >= 4):
             self.stalled = False
-        elif self._moving:
+        elif share < _NOISE_GONE * max(self._moving, default=0):
             self.stalled = True
-        self._moving = (cells[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN] > _MOVING_CHANGE).sum() >= _MOVING_CELLS
+        inner = cells[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
+        self._motions.append(int(inner[inner > _MOVING_CHANGE].sum()))
+        steady = self._motions[-1] >= max(_LEAST_MOTION, _STEADY * max(self._motions))
+        self._moving.append(share if steady else 0)
         if changed or (not self.stalled and self._life > _SIGN_OF_LIFE):
             self.alive_s, self._life = time_s, 0.0

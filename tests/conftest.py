@@ -1,0 +1,82 @@
+import json
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from filming import drive, encode, junction
+
+from edge_tad import Detector
+from edge_tad.bundle.reading import BUILT_IN
+from edge_tad.cli.app import main
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "footage").is_dir():
+        pytest.skip("needs the real footage and test models in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def ffmpeg():
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs the ffmpeg command")
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def fixed():
+    return Detector.load("fixed")
+
+
+@pytest.fixture(scope="session")
+def dashcam():
+    return Detector.load("dashcam")
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    encode(folder / "junction_crash.mp4", junction())
+    encode(folder / "junction_calm.mp4", junction(False))
+    encode(folder / "drive_crash.mp4", drive())
+    encode(folder / "drive_calm.mp4", drive(False))
+    return folder
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    """A copy of the dashcam bundle, to damage."""
+    return shutil.copytree(BUILT_IN / "dashcam", tmp_path / "bundle")
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    def records(self, kind=None):
+        return [record for record in map(json.loads, self.out.splitlines()) if kind in (None, record["type"])]
+
+
+@pytest.fixture
+def command(capfd, monkeypatch):
+    """Runs `edge-tad` in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["edge-tad", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Ran(stop.value.code, *capfd.readouterr())
+
+    return run

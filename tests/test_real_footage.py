@@ -1,0 +1,120 @@
+"""Real video from ../shared, and what recorders do to it."""
+
+import csv
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from edge_tad.evaluation.manifest import read_manifest
+from edge_tad.training.split import split
+from edge_tad.video.finding import open_recording
+from edge_tad.video.mount import guess_camera
+
+CRASHES = ["fixed/crash/cctv_016.mp4", "dashcam/crash/dada_05_041.mp4"]
+NORMAL = ["fixed/normal/motorway_f_01.mp4", "dashcam/normal/pie_08.mp4"]
+
+
+@pytest.fixture(scope="module")
+def faults(shared, ffmpeg, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    for name in CRASHES + NORMAL:
+        clip = shared / "footage" / name
+        if name in NORMAL:
+            cut = ["ffmpeg", "-v", "error", "-i", clip, "-t", "6", "-c", "copy", clip := folder / Path(name).name]
+            subprocess.run(cut, check=True)
+        subprocess.run(["bash", shared / "make_faults.sh", clip, folder / name], check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def all_clips(shared):
+    return [
+        clip for camera in ("fixed", "dashcam") for clip in read_manifest(shared / f"footage/{camera}/manifest.csv")
+    ]
+
+
+@pytest.fixture
+def held_out(all_clips, tmp_path):
+    with (tmp_path / "held_out.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["file", "camera", "kind", "scene", "start_frame", "impact_frame", "end_frame"])
+        for clip in split(all_clips)[1]:
+            frames = vars(clip.crash).values() if clip.crash else ()
+            writer.writerow([clip.path, clip.camera, "crash" if clip.crash else "normal", clip.scene, *frames])
+    return tmp_path / "held_out.csv"
+
+
+def by_file(ran):
+    found = defaultdict(lambda: defaultdict(list))
+    for record in ran.records():
+        found[Path(record["source"]).name][record["type"]].append(record)
+    return found
+
+
+@pytest.mark.parametrize("name", CRASHES)
+def test_the_same_crash_is_found_however_it_was_recorded(command, shared, faults, name):
+    (wanted,) = command("scan", shared / "footage" / name, "--json").records("accident")
+    files = by_file(command("scan", faults / name / "same", "--json"))
+    assert len(files) == 11
+    for file, found in files.items():
+        assert set(found) == {"accident", "summary"}, file
+        (accident,) = found["accident"]
+        for key in ("start_s", "alert_s"):
+            assert accident[key] == pytest.approx(wanted[key], abs=0.3), (file, key)
+
+
+@pytest.mark.parametrize("name", NORMAL)
+def test_changes_of_light_cuts_wind_and_gaps_raise_no_alarm(command, faults, name):
+    ran = command("scan", faults / name / "quiet", "--json", "--camera", name.split("/")[0])
+    assert (ran.status, len(ran.records("summary")), ran.records("accident")) == (0, 6, [])
+    assert all(summary["judged_s"] > 2 for summary in ran.records("summary"))
+
+
+@pytest.mark.parametrize("name", NORMAL)
+def test_a_blind_camera_is_reported(command, faults, name):
+    files = by_file(command("scan", faults / name / "blind", "--json"))
+    for file, kind in (("black.mp4", "camera_dark"), ("frozen.mp4", "camera_frozen")):
+        assert set(files[file]) == {kind, "summary"}
+        assert files[file][kind][0]["start_s"] == pytest.approx(2, abs=0.3)
+        assert files[file]["summary"][0]["not_judged_s"] > 29
+
+
+@pytest.mark.parametrize("name", CRASHES + NORMAL)
+def test_damage_is_reported_with_its_time_and_the_rest_is_scored(command, faults, name):
+    files = by_file(command("scan", faults / name / "damaged", "--json"))
+    assert len(files) == 3
+    for file, found in files.items():
+        (summary,) = found["summary"]
+        assert 0 < found["damage"][0]["start_s"] <= summary["end_s"], file
+        assert summary["judged_s"] > summary["end_s"] - 3, file
+        assert name in CRASHES or not found["accident"], file
+
+
+def test_each_refused_file_gets_one_line(command, faults):
+    ran = command("scan", faults / NORMAL[0] / "refused")
+    causes = ["audio_only.mp4: it has no video", "empty.mp4: the file is empty", "no index", "page.mp4: it is not"]
+    assert ran.status == 1
+    assert all(cause in line for cause, line in zip(causes, ran.err.splitlines(), strict=True))
+
+
+def test_half_of_the_held_out_crashes_are_caught_with_few_false_alarms(command, held_out):
+    dashcam, fixed = command("eval", held_out, "--json").records()
+    for found in (dashcam, fixed):
+        assert not found["fitted_on"]
+        assert found["recall"]["value"] >= 0.5
+        assert found["false_alarms_per_hour"]["value"] <= 12
+
+
+def test_the_kind_of_camera_is_nearly_always_recognised(all_clips):
+    clips = split(all_clips)[1]
+    assert sum(guess_camera(open_recording(clip.path)) != clip.camera for clip in clips) <= 2
+
+
+def test_yolox_finds_the_same_crash(command, shared):
+    clip, yolox = shared / "footage" / CRASHES[0], shared / "models/yolox_nano.onnx"
+    (own,) = command("scan", clip, "--json").records("accident")
+    (found,) = command("scan", clip, "--json", "--detector", yolox).records("accident")
+    assert found["start_s"] == pytest.approx(own["start_s"], abs=1)
+    assert found["confidence"] != own["confidence"]

@@ -1,0 +1,69 @@
+import numpy as np
+import onnx
+import pytest
+from filming import junction, texture
+from onnx import helper, numpy_helper
+
+from edge_tad import Detector, ModelError
+from edge_tad.backends.choice import choose_backend
+from edge_tad.road_users.boxes import RoadUsers
+from edge_tad.road_users.yolo import Yolo
+from edge_tad.scorers.fixed.predictor import blur_levels
+from edge_tad.scorers.fixed.tracker import PSNR, Tracker
+from edge_tad.video.frame import Framer
+from edge_tad.video.picture import ArrayPicture
+
+
+def constant_graph(path, output):
+    """Takes a 64 x 64 image, and always answers `output`."""
+    nodes = [
+        helper.make_node("ReduceMean", ["images"], ["mean"], keepdims=0),
+        helper.make_node("Mul", ["mean", "zero"], ["nothing"]),
+        helper.make_node("Add", ["nothing", "answer"], ["output"]),
+    ]
+    ports = [helper.make_tensor_value_info(n, 1, s) for n, s in (("images", (1, 3, 64, 64)), ("output", output.shape))]
+    weights = [numpy_helper.from_array(np.float32(value), name) for name, value in (("zero", 0), ("answer", output))]
+    graph = helper.make_graph(nodes, "constant", ports[:1], ports[1:], weights)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
+    return path
+
+
+@pytest.mark.parametrize("family", ["yolo11", "yolox"])
+def test_each_yolo_familys_boxes_land_on_the_canvas(tmp_path, family):
+    if family == "yolo11":
+        output = np.zeros((1, 84, 84))
+        output[0, :4, :2], output[0, 4 + 2, 0], output[0, 4 + 16, 1] = np.c_[[32, 18, 16, 8]], 0.9, 0.9  # a car, a dog
+    else:
+        output = np.zeros((1, 84, 85))
+        output[0, 2 * 8 + 4, [0, 1, 2, 3, 4, 5 + 2]] = 0, 0.25, np.log(2), 0, 1, 0.9  # row 2, column 4, stride 8
+    yolo = Yolo.load(constant_graph(tmp_path / "yolo.onnx", output), choose_backend())
+    found = yolo.find(Framer().frame(ArrayPicture(junction()[0], "bgr"), 0))  # 16:9, so it fills 64 x 36
+    np.testing.assert_allclose(found.boxes_xyxy, [[24 * 6, 14 * 256 / 36, 40 * 6, 22 * 256 / 36]], atol=0.01)
+    assert found.people.tolist() == [False]
+
+
+def test_a_file_that_is_no_yolo_graph_is_refused_with_the_cause(tmp_path):
+    (tmp_path / "text.onnx").write_text("hello")
+    constant_graph(tmp_path / "classifier.onnx", np.zeros((1, 1000)))
+    causes = {"text.onnx": "cannot load", "classifier.onnx": "neither", "yolo.pt": "export", "gone.onnx": "No such"}
+    for name, cause in causes.items():
+        with pytest.raises(ModelError, match=f"{name}: .*{cause}"):
+            Detector.load("fixed", detector=tmp_path / name)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_track_measures_velocity_through_jittery_and_missing_boxes_and_is_surprised_by_a_stop(seed):
+    random, tracker = np.random.default_rng(seed), Tracker()
+    step, place = np.array([random.integers(4, 8), random.integers(-3, 4)]), np.array([40, 110])
+    for index in range(21):
+        place = place + step * (index < 20)
+        gray = texture(1)[:256, :384] // 4
+        gray[place[1] : place[1] + 30, place[0] : place[0] + 40] = texture(2, 128)[:30, :40]
+        boxes = np.r_[place, place + np.array([40, 30])][None] + random.normal(0, 1.5, (1, 4))
+        kept = slice(0 if 10 <= index < 14 else 1)
+        found = RoadUsers(boxes[kept].astype("f4"), np.ones(1, "f4")[kept], np.zeros(1, bool)[kept])
+        (track,) = tracker.step(blur_levels(gray), index / 10, np.zeros(2), found)
+        if index == 19:
+            np.testing.assert_allclose(track["velocity"], step * 10, atol=4)
+    assert track["id"] == 0
+    assert track["past"][0, PSNR] < track["past"][1:5, PSNR].min() - 3
