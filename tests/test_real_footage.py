@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from edge_tad.evaluation.manifest import read_manifest
-from edge_tad.training.split import split
+from edge_tad.training.split import split, thinned
 from edge_tad.video.finding import open_recording
 from edge_tad.video.mount import guess_camera
 
@@ -108,8 +108,8 @@ def test_half_of_the_held_out_crashes_are_caught_with_few_false_alarms(command, 
 
 
 def test_the_kind_of_camera_is_nearly_always_recognised(all_clips):
-    clips = split(all_clips)[1]
-    assert sum(guess_camera(open_recording(clip.path)) != clip.camera for clip in clips) <= 2
+    right = [guess_camera(open_recording(clip.path)) == clip.camera for clip in thinned(all_clips)]
+    assert sum(right) / len(right) > 0.94
 
 
 def test_yolox_finds_the_same_crash(command, shared):

@@ -24,7 +24,7 @@ else:
     Packet = av.Packet
 
 _TS_PACKET_BYTES = {".ts": 188, ".mts": 192, ".m2ts": 192}
-_ENOUGH_KEY_FRAMES = 4  # to glimpse a file by; with fewer, its opening is decoded instead
+_ENOUGH_KEY_FRAMES = 4  # to glimpse a file by; with fewer, its opening is decoded too
 _STEADY_PACKETS = 12
 _MISSING_END_S = 1.0  # a header may promise this much more than the last picture's time
 
@@ -69,18 +69,22 @@ class VideoFile:
     def glimpses(self, count: int, apart_s: float) -> Generator[Picture, None, None]:
         with self._open() as (container, stream):
             keys = _spread_key_frames(container, stream, max(apart_s, (self.duration_s or 0) / count), count)
-            if len(keys) >= _ENOUGH_KEY_FRAMES:
-                for packet in keys:
-                    items = [*_decode_packet(stream, packet), *_decode_packet(stream, None)]
-                    stream.codec_context.flush_buffers()
-                    yield from (_picture(item, stream) for item in items[:1] if not isinstance(item, str))
-                return
-        due_ns = 0
+            if len(keys) < _ENOUGH_KEY_FRAMES:
+                opening_s = (_ENOUGH_KEY_FRAMES + 1) * apart_s
+                yield from self._opening(apart_s, opening_s)
+                first_ns = _stamp_ns(keys[0], stream) or 0 if keys else 0
+                keys = [key for key in keys if (_stamp_ns(key, stream) or 0) - first_ns > (opening_s + apart_s / 2) * 1e9]
+            for key in keys:
+                items = [*_decode_packet(stream, key), *_decode_packet(stream, None)]
+                stream.codec_context.flush_buffers()
+                yield from (_picture(item, stream) for item in items[:1] if not isinstance(item, str))
+
+    def _opening(self, apart_s: float, length_s: float) -> Iterator[Picture]:
+        due_s = 0.0
         for shot in self.read():
-            if isinstance(shot, Shot) and shot.time_ns >= due_ns:
+            if isinstance(shot, Shot) and shot.time_ns / 1e9 >= due_s:
                 yield shot.picture
-                due_ns = shot.time_ns + round(apart_s * 1e9)
-                if shot.time_ns >= (_ENOUGH_KEY_FRAMES + 1) * apart_s * 1e9:
+                if (due_s := shot.time_ns / 1e9 + apart_s) > length_s + apart_s / 2:
                     return
 
     def _cut_short(self, end_s: float) -> bool:

@@ -10,7 +10,7 @@ from edge_tad.video.sampling import slot
 from edge_tad.video.stillness import Stillness
 
 LONGEST_STEP_S = 0.45  # motion cannot be followed across more
-_LEAST_CONTRAST = 12  # grey levels; an unlit road in headlights has 80
+LEAST_CONTRAST = 12  # grey levels; an unlit road in headlights has 80
 _CLOCK_SET_BACK_NS = 500_000_000  # less than this is a frame out of order
 
 
@@ -57,7 +57,7 @@ class Lookout:
     def _judge(self, frame: Frame) -> Sight:
         thumbnail = Thumbnail.of(frame.gray)
         self._stillness.see(frame.gray, frame.time_s)
-        if thumbnail.contrast < _LEAST_CONTRAST:
+        if thumbnail.contrast < LEAST_CONTRAST:
             self._dark_since_s = frame.time_s if self._dark_since_s is None else self._dark_since_s
             return Sight(frame, blind="camera_dark", blind_since_s=self._dark_since_s)
         self._dark_since_s = None
