@@ -26,13 +26,13 @@ class Detector:
 
         `detector` is a YOLO11 or YOLOX graph in ONNX, for a fixed camera's model to find road users with.
         """
-        return cls.of(Bundle(model if isinstance(model, str) else Path(model)), backend, detector)
+        bundle = Bundle(model if isinstance(model, str) else Path(model))
+        bundle.check_ready()
+        return cls.of(bundle, backend, detector)
 
     @classmethod
     def of(cls, bundle: Bundle, backend: str = "auto", detector: str | PathLike[str] | None = None) -> "Detector":
-        """`load` for a bundle that is already open."""
-        if not bundle.manifest.provenance.trained:
-            raise bundle.error("it is untrained, so its scores are noise: only `edge-tad bench` takes it")
+        """Loads an open bundle, whether or not its scores mean anything."""
         chosen = choose_backend(backend)
         scorers = load_scorers(bundle, chosen, None if detector is None else Path(detector))
         return cls(bundle.manifest, scorers, chosen.name)

@@ -26,6 +26,7 @@ class Result:
     time_s: float = 0.0  # since the stream's first frame
     sampled: bool = False  # False between samples, where the last score holds
     strength: float | None = None  # the score before calibration, if this very frame was judged
+    raw: float | None = None  # likewise, before any smoothing: TTHF's score, or minus TGU-Net's PSNR in dB
 
 
 class Stream:
@@ -78,7 +79,10 @@ class Stream:
         accidents, health = self._alerts
         events = (*health.see(sight), *accidents.see(time_s, score, evidence))
         self._stopwatch.lap("alerts")
-        return Result(score, self._held is not None, events, time_s, True, evidence.strength if evidence else None)
+        if evidence is None:
+            return Result(score, self._held is not None, events, time_s, True)
+        raw = evidence.strength if evidence.raw is None else evidence.raw
+        return Result(score, True, events, time_s, True, evidence.strength, raw)
 
     def close(self) -> list[Event]:
         """Ends the stream, and returns the events that were still open."""

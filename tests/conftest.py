@@ -1,8 +1,11 @@
+import io
 import json
 import shutil
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from filming import drive, encode, junction
@@ -68,15 +71,15 @@ class Ran:
         return [record for record in map(json.loads, self.out.splitlines()) if kind in (None, record["type"])]
 
 
-@pytest.fixture
-def command(capfd, monkeypatch):
+@pytest.fixture(scope="session")
+def command():
     """Runs `edge-tad` in this process."""
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["edge-tad", *map(str, arguments)])
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as stop:
+        out, err = io.StringIO(), io.StringIO()
+        argv = patch.object(sys, "argv", ["edge-tad", *map(str, arguments)])
+        with argv, redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as stop:
             main()
-        return Ran(stop.value.code, *capfd.readouterr())
+        return Ran(stop.value.code, out.getvalue(), err.getvalue())
 
     return run

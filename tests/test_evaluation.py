@@ -6,8 +6,8 @@ import pytest
 from edge_tad.errors import ManifestError
 from edge_tad.evaluation import traces
 from edge_tad.evaluation.cases import Case, Crash
-from edge_tad.evaluation.manifest import read_manifest
-from edge_tad.evaluation.report import report, with_hindsight
+from edge_tad.evaluation.datasets import read_clips
+from edge_tad.evaluation.report import median_filtered, report, scaled
 from edge_tad.evaluation.statistics import auc, proportion, rate
 from edge_tad.evaluation.traces import Trace
 
@@ -78,7 +78,7 @@ def test_a_missing_clip_or_a_label_past_the_end_is_named_and_the_rest_are_measur
 def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "clean.csv").write_text(MANIFEST)
     (tmp_path / "saved.csv").write_bytes(saved.encode())
-    assert read_manifest(tmp_path / "saved.csv") == read_manifest(tmp_path / "clean.csv")
+    assert read_clips(tmp_path / "saved.csv") == read_clips(tmp_path / "clean.csv")
 
 
 @pytest.mark.parametrize(
@@ -94,13 +94,13 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, saved):
 def test_a_wrong_manifest_is_refused_with_its_line(tmp_path, old, new, cause):
     (tmp_path / "manifest.csv").write_text(MANIFEST.replace(old, new))
     with pytest.raises(ManifestError, match=cause):
-        read_manifest(tmp_path / "manifest.csv")
+        read_clips(tmp_path / "manifest.csv")
 
 
 @pytest.mark.parametrize(("alert_s", "caught", "false"), [(8.9, 0, 1), (9.0, 1, 0), (14.0, 1, 0), (14.1, 0, 0)])
 def test_an_alert_counts_from_a_second_before_the_start_to_three_after_the_impact(alert_s, caught, false):
     times_s = np.arange(200) / 10
-    trace = Trace(times_s, times_s * 0, times_s >= 0, times_s * 0, np.array([alert_s]), times_s)
+    trace = Trace(times_s, times_s * 0, times_s >= 0, times_s * 0, times_s * 0, np.array([alert_s]), times_s)
     found = report([Case("clip", "scene", Crash(10, 11, 13), trace)], "causal")
     assert (found.caught, found.false_alarms) == (caught, false)
     assert found.negative_hours * 3600 == pytest.approx(9)
@@ -125,5 +125,5 @@ def test_intervals_match_published_tables():
 def test_the_paper_protocol_removes_spikes_and_scales_each_clip():
     scores = np.full(100, 0.1)
     scores[10], scores[50:80] = 0.9, 0.3
-    found = with_hindsight(scores)
+    found = scaled(median_filtered(scores))
     assert (found[0], found[10], found[65]) == pytest.approx((0, 1 / 3, 1))

@@ -1,13 +1,13 @@
 """Real video from ../shared, and what recorders do to it."""
 
-import csv
 import subprocess
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
-from edge_tad.evaluation.manifest import read_manifest
+from edge_tad.evaluation.datasets import read_clips
+from edge_tad.evaluation.manifest import write_manifest
 from edge_tad.training.split import split, thinned
 from edge_tad.video.finding import open_recording
 from edge_tad.video.mount import guess_camera
@@ -30,19 +30,12 @@ def faults(shared, ffmpeg, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def all_clips(shared):
-    return [
-        clip for camera in ("fixed", "dashcam") for clip in read_manifest(shared / f"footage/{camera}/manifest.csv")
-    ]
+    return [clip for camera in ("fixed", "dashcam") for clip in read_clips(shared / f"footage/{camera}/manifest.csv")]
 
 
 @pytest.fixture
 def held_out(all_clips, tmp_path):
-    with (tmp_path / "held_out.csv").open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["file", "camera", "kind", "scene", "start_frame", "impact_frame", "end_frame"])
-        for clip in split(all_clips)[1]:
-            frames = vars(clip.crash).values() if clip.crash else ()
-            writer.writerow([clip.path, clip.camera, "crash" if clip.crash else "normal", clip.scene, *frames])
+    write_manifest(split(all_clips)[1], tmp_path / "held_out.csv")
     return tmp_path / "held_out.csv"
 
 

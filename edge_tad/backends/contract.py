@@ -1,12 +1,9 @@
 """What every back end offers."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from edge_tad.arrays import Array
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -30,5 +27,8 @@ class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    def load(self, graph: bytes, threads: int = 0) -> Runner:
-        """Prepares a serialised ONNX graph, at the precision that it states. No `threads` means every core."""
+    def load(self, graph: bytes, threads: int = 0, batch: int | None = 1) -> Runner:
+        """Prepares a serialised ONNX graph, at the precision that it states. No `threads` means every core.
+
+        `batch` is the size that a free first dimension will always have, which lets a back end plan ahead.
+        """

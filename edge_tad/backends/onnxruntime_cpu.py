@@ -16,11 +16,13 @@ _DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 class OnnxRuntimeBackend:
     name = "onnxruntime"
 
-    def load(self, graph: bytes, threads: int = 0) -> "OnnxRuntimeRunner":
+    def load(self, graph: bytes, threads: int = 0, batch: int | None = 1) -> "OnnxRuntimeRunner":
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # a failure is raised, and need not be printed too
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning starves the decoder
+        if batch:
+            options.add_free_dimension_override_by_name("batch", batch)
         try:
             return OnnxRuntimeRunner(onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"]))
         except Exception as error:  # its errors share no narrower base

@@ -18,14 +18,20 @@ class OpenVinoBackend:
     def __init__(self) -> None:
         self._core = openvino.Core()
 
-    def load(self, graph: bytes, threads: int = 0) -> "OpenVinoRunner":
+    def load(self, graph: bytes, threads: int = 0, batch: int | None = 1) -> "OpenVinoRunner":
         settings = {
             "INFERENCE_PRECISION_HINT": "f32",  # left alone, it takes bf16 or f16 where the CPU has them
             "INFERENCE_NUM_THREADS": threads,
             "ENABLE_CPU_PINNING": False,  # a pinned thread waits for the decoder while another core is free
         }
         try:
-            return OpenVinoRunner(self._core.compile_model(self._core.read_model(graph), "CPU", settings))
+            model = self._core.read_model(graph)
+            shapes = {port: list(port.partial_shape) for port in model.inputs}
+            if batch and all(shape and shape[0].is_dynamic for shape in shapes.values()):
+                model.reshape(
+                    {p: openvino.PartialShape([openvino.Dimension(batch), *s[1:]]) for p, s in shapes.items()}
+                )
+            return OpenVinoRunner(self._core.compile_model(model, "CPU", settings))
         except RuntimeError as error:
             raise ModelError("OpenVINO cannot load it as an ONNX graph") from error
 

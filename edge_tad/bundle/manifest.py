@@ -7,9 +7,12 @@ from msgspec import Meta, Struct
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "bundle.json"
+CHECKPOINT_NAME = "checkpoint.safetensors"  # kept beside a trained bundle, for `export`; scoring never reads it
 
 Camera = Literal["dashcam", "fixed"]
 Precision = Literal["fp32", "fp16", "int8"]
+# The worst road user's box; all boxes together; the same error spread over the frame; the frame, with no mask.
+PsnrOver = Literal["box", "mask", "frame", "unmasked"]
 
 
 class StoredFile(Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,7 +33,8 @@ class Preprocessing(Struct, frozen=True, forbid_unknown_fields=True):
     height: Annotated[int, Meta(ge=32, le=2048)]
     pixel_format: Literal["gray", "rgb"]
     frames_per_second: Literal[10] = 10
-    cues: tuple[str, ...] = ()  # the measurements that the head takes, in its order
+    history: Annotated[int, Meta(ge=1, le=32)] = 1  # the earlier frames that a network takes
+    cues: tuple[str, ...] = ()  # the measurements that a head takes, in its order
 
 
 class Calibration(Struct, frozen=True, forbid_unknown_fields=True):
@@ -45,6 +49,9 @@ class Calibration(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if not all(lower < higher for lower, higher in pairwise((self.typical, self.low, self.medium, self.high))):
             raise ValueError("typical, low, medium and high should rise in that order")
+
+
+UNCALIBRATED = Calibration(0, 1, 2, 3, "none")
 
 
 class Provenance(Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,3 +70,5 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
     graphs: dict[str, Graph]
     calibration: Calibration
     provenance: Provenance
+    psnr_over: PsnrOver | None = None  # TGU-Net's
+    prompts: tuple[str, ...] = ()  # TTHF's fine prompts; the last describes normal driving

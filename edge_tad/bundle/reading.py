@@ -43,12 +43,16 @@ class Bundle:
     def error(self, cause: str) -> ModelError:
         return ModelError(f"{self.folder}: {cause}")
 
-    def load(self, name: str, backend: Backend, threads: int = 0) -> Runner:
+    def check_ready(self) -> None:
+        if not self.manifest.provenance.trained:
+            raise self.error("it is untrained, so its scores are noise: only `edge-tad bench` takes it")
+
+    def load(self, name: str, backend: Backend, threads: int = 0, batch: int | None = 1) -> Runner:
         if (graph := self.manifest.graphs.get(name)) is None:
             raise self.error(f"{MANIFEST_NAME} lists no graph named {name}")
         onnx, (inputs, wanted) = self.verified(graph.onnx), self.reference(name)
         try:
-            runner = backend.load(onnx, threads)
+            runner = backend.load(onnx, threads, batch)
             error = drift(runner.run(*inputs), wanted)
         except ModelError as cause:
             raise self.error(f"{graph.onnx.name}: {cause}") from cause

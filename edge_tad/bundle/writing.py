@@ -4,7 +4,8 @@ import hashlib
 import io
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import msgspec
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.bundle.manifest import MANIFEST_NAME, Graph, Manifest, Precision, StoredFile
+from edge_tad.bundle.manifest import CHECKPOINT_NAME, MANIFEST_NAME, Calibration, Graph, Manifest, Precision, StoredFile
+from edge_tad.bundle.reading import Bundle
 from edge_tad.errors import ModelError
 
 
@@ -34,19 +36,47 @@ def check_destination(folder: Path) -> None:
 
 def write_bundle(folder: Path, manifest: Manifest, graphs: Mapping[str, NewGraph]) -> None:
     """`graphs` take the place of the manifest's own. Other files in the folder are left alone."""
+    with _staging(folder) as staged:
+        stored = {name: _store_graph(staged, name, graph) for name, graph in graphs.items()}
+        _store_manifest(staged, msgspec.structs.replace(manifest, graphs=stored))
+
+
+def copy_bundle(bundle: Bundle, folder: Path, calibration: Calibration) -> None:
+    """The same bundle with another calibration. `folder` may be the bundle's own."""
+    with _staging(folder) as staged:
+        if folder.resolve() != bundle.folder.resolve():
+            for graph in bundle.manifest.graphs.values():
+                for stored in (graph.onnx, graph.reference):
+                    (staged / stored.name).write_bytes(bundle.verified(stored))
+            if (bundle.folder / CHECKPOINT_NAME).exists():
+                shutil.copyfile(bundle.folder / CHECKPOINT_NAME, staged / CHECKPOINT_NAME)
+        _store_manifest(staged, msgspec.structs.replace(bundle.manifest, calibration=calibration))
+
+
+def stored_graph(bundle: Bundle, name: str) -> NewGraph:
+    """One bundle's graph, for use in another."""
+    graph = bundle.manifest.graphs[name]
+    return NewGraph(
+        bundle.verified(graph.onnx), *bundle.reference(name), graph.tolerance, graph.precision, graph.licence
+    )
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
     check_destination(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as scratch:
-        staged = Path(scratch, "bundle")
-        staged.mkdir()
-        stored = {name: _store_graph(staged, name, graph) for name, graph in graphs.items()}
-        text = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(manifest, graphs=stored)))
-        (staged / MANIFEST_NAME).write_bytes(text + b"\n")
+        (staged := Path(scratch, "bundle")).mkdir()
+        yield staged
         if not folder.exists():
             staged.rename(folder)
             return
         for path in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST_NAME):
             shutil.move(path, folder / path.name)
+
+
+def _store_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
 def _store_graph(folder: Path, name: str, graph: NewGraph) -> Graph:

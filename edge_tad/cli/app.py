@@ -3,20 +3,19 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Exit, Option
 
+from edge_tad.cli import export, making
 from edge_tad.cli.options import (
     BackendOption,
-    Camera,
     CameraOption,
     DetectorOption,
     FpsOption,
     JsonOption,
     ModelOption,
-    Protocol,
     above_zero,
 )
 from edge_tad.errors import EdgeTadError
@@ -42,7 +41,7 @@ def _top(
 @app.command()
 def scan(
     inputs: Annotated[list[Path], Argument(metavar="INPUT...", readable=False, help="Files, or folders of them.")],
-    camera: CameraOption = Camera.auto,
+    camera: CameraOption = "auto",
     model: ModelOption = None,
     detector: DetectorOption = None,
     backend: BackendOption = "auto",
@@ -54,12 +53,12 @@ def scan(
     from edge_tad.cli.scan import run_scan
     from edge_tad.pipeline.models import Models
 
-    if camera is Camera.dashcam and detector:
+    if camera == "dashcam" and detector:
         raise typer.BadParameter("--detector serves fixed cameras only, so it cannot go with --camera dashcam")
     models = Models(model, detector, backend)
-    if camera is not Camera.auto and models.only_camera not in (None, camera.value):
-        raise typer.BadParameter(f"--camera is {camera.value}, but {model} is a {models.only_camera} model")
-    raise Exit(run_scan(inputs, models, camera.value, fps, out, json))
+    if camera != "auto" and models.only_camera not in (None, camera):
+        raise typer.BadParameter(f"--camera is {camera}, but {model} is a {models.only_camera} model")
+    raise Exit(run_scan(inputs, models, camera, fps, out, json))
 
 
 @app.command()
@@ -80,13 +79,14 @@ def demo(
 
 @app.command("eval")
 def evaluate(
-    manifest: Annotated[Path, Argument(readable=False, help="A CSV table of labelled clips.")],
+    manifest: Annotated[Path, Argument(readable=False, help="Our manifest, or a public data set's labels.")],
     model: ModelOption = None,
     detector: DetectorOption = None,
     backend: BackendOption = "auto",
     protocol: Annotated[
-        Protocol, Option(case_sensitive=False, help="paper smooths and rescales each clip with hindsight.")
-    ] = Protocol.causal,
+        Literal["causal", "paper"],
+        Option(case_sensitive=False, help="paper smooths and rescales each clip with hindsight."),
+    ] = "causal",
     fps: FpsOption = 10,
     json: JsonOption = False,
 ) -> None:
@@ -94,7 +94,7 @@ def evaluate(
     from edge_tad.cli.evaluate import run_eval
     from edge_tad.pipeline.models import Models
 
-    raise Exit(run_eval(manifest, Models(model, detector, backend), protocol.value, fps, json))
+    raise Exit(run_eval(manifest, Models(model, detector, backend), protocol, fps, json))
 
 
 @app.command()
@@ -112,7 +112,11 @@ def bench(
     from edge_tad.cli.bench import run_bench
     from edge_tad.pipeline.models import Models
 
-    raise Exit(run_bench(video, Models(model, detector, backend), deadline_ms, json))
+    raise Exit(run_bench(video, Models(model, detector, backend, untrained=True), deadline_ms, json))
+
+
+app.add_typer(making.commands)
+app.add_typer(export.commands, name="export")
 
 
 def main() -> None:

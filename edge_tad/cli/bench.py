@@ -8,12 +8,10 @@ from pathlib import Path
 from edge_tad.bench.latency import measure
 from edge_tad.cli.screen import complain, results
 from edge_tad.demo.video import write_demo
-from edge_tad.errors import VideoError
 from edge_tad.outputs.json_lines import write_line
 from edge_tad.outputs.terminal import plain_table
 from edge_tad.pipeline.models import Models
-from edge_tad.video.finding import open_recording
-from edge_tad.video.mount import guess_camera
+from edge_tad.video.finding import naming, open_recording
 
 
 def run_bench(video: Path | None, models: Models, deadline_ms: float, json: bool) -> int:
@@ -21,12 +19,9 @@ def run_bench(video: Path | None, models: Models, deadline_ms: float, json: bool
     with tempfile.TemporaryDirectory() as folder:
         if (path := video) is None:
             write_demo(path := Path(folder, "demo.mp4"))
-        try:
-            recording = open_recording(path)
-            detector = models.detector(models.only_camera or ("fixed" if models.yolo else guess_camera(recording)))
-            latency = measure(detector, recording)
-        except VideoError as error:
-            raise VideoError(f"{path}: {error}") from None
+        detector = models.detector(models.camera_for([path]))
+        with naming(path):
+            latency = measure(detector, open_recording(path))
     met = latency.total.p99_ms <= deadline_ms
     about = {"model": detector.manifest.name, "backend": detector.backend, "video": str(video or "demo")}
     if json:

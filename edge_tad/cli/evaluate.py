@@ -11,7 +11,7 @@ from rich.text import Text
 from edge_tad.cli.screen import complain, progress_bar, results
 from edge_tad.errors import ManifestError, VideoError
 from edge_tad.evaluation.cases import Case, Crash
-from edge_tad.evaluation.manifest import read_manifest
+from edge_tad.evaluation.datasets import read_clips
 from edge_tad.evaluation.report import CURVE_RATES, Ranking, Report, report
 from edge_tad.evaluation.statistics import Estimate
 from edge_tad.evaluation.traces import cached_trace, fingerprint
@@ -25,7 +25,7 @@ _MOST_LISTED = 12
 
 def run_eval(manifest: Path, models: Models, protocol: str, fps: float, json: bool) -> int:
     """Returns the exit status."""
-    listed = read_manifest(manifest)
+    listed = read_clips(manifest)
     clips = [clip for clip in listed if models.only_camera in (None, clip.camera)]
     if not clips:
         raise ManifestError(f"{manifest}: it lists no {models.only_camera} clips, and the model is for no others")
@@ -37,7 +37,7 @@ def run_eval(manifest: Path, models: Models, protocol: str, fps: float, json: bo
         for clip in progress.track(clips, description="Scoring"):
             try:
                 content = fingerprint(clip.path)
-                trace = cached_trace(clip, content, models, fps)
+                trace = cached_trace(clip, content, models, clip.fps or fps)
                 crash = Crash.timed(clip.crash, trace.frame_times_s) if clip.crash else None
             except (VideoError, OSError) as error:
                 cause, failed = error.strerror if isinstance(error, OSError) else str(error), True
@@ -53,7 +53,7 @@ def run_eval(manifest: Path, models: Models, protocol: str, fps: float, json: bo
     for camera, case in cases:
         groups[(camera, case.scene) in fitted_scenes, camera].append(case)
     for (fitted, camera), group in sorted(groups.items()):
-        found = report(group, protocol)
+        found = report(group, "causal" if protocol == "causal" else camera)
         if json:
             about = {"type": "accuracy", "camera": camera, "protocol": protocol, "fitted_on": fitted}
             write_line({**about, **asdict(found)}, sys.stdout)

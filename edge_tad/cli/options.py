@@ -1,21 +1,9 @@
 """The options that commands share."""
 
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import BadParameter, Option
-
-
-class Camera(str, Enum):
-    auto = "auto"
-    dashcam = "dashcam"
-    fixed = "fixed"
-
-
-class Protocol(str, Enum):
-    causal = "causal"
-    paper = "paper"
 
 
 def above_zero(value: float) -> float:
@@ -33,7 +21,8 @@ def _known_backend(name: str) -> str:
 
 
 CameraOption = Annotated[
-    Camera, Option(case_sensitive=False, help="The kind of camera. auto looks at each recording to tell.")
+    Literal["auto", "dashcam", "fixed"],
+    Option(case_sensitive=False, help="The kind of camera. auto looks at each recording to tell."),
 ]
 ModelOption = Annotated[str | None, Option(metavar="BUNDLE", help="A bundle's folder, or dashcam or fixed.")]
 DetectorOption = Annotated[
@@ -42,3 +31,9 @@ DetectorOption = Annotated[
 BackendOption = Annotated[str, Option(metavar="NAME", callback=_known_backend, help="auto, openvino or onnxruntime.")]
 FpsOption = Annotated[float, Option(callback=above_zero, help="The frame rate of folders of frames.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object a line, and nothing else.")]
+BundleOut = Annotated[Path, Option("--out", metavar="BUNDLE", help="The folder to write the bundle to.")]
+PrecisionOption = Annotated[Literal["fp32", "fp16", "int8"], Option(case_sensitive=False, help="Of the graphs.")]
+SizeOption = Annotated[
+    Literal["compact", "paper"], Option(case_sensitive=False, help="Of a new U-Net. The paper's needs a GPU to train.")
+]
+BackboneOption = Annotated[str, Option(help="An open_clip model's name, or a JSON config in its format.")]

@@ -1,11 +1,14 @@
 """Where commands print: results on standard output, progress and complaints on standard error."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from edge_tad.outputs.terminal import printable
+from edge_tad.progress import OnProgress
 
 _UNFOLDED = 10_000  # columns, so that a table in a pipe or a log keeps each row on one line
 
@@ -24,6 +27,24 @@ def progress_bar() -> Progress:
         disable=not sys.stderr.isatty(),
         refresh_per_second=4,
     )
+
+
+@contextmanager
+def stages() -> Iterator[OnProgress]:
+    """A bar for each stage of a long job. In a log, a line for each tenth of it."""
+    shown: dict[str, int] = {}
+    with progress_bar() as progress:
+        task = progress.add_task("Starting", total=1)
+
+        def on_progress(stage: str, done: float) -> None:
+            if stage not in shown:
+                progress.reset(task, description=stage)
+            progress.update(task, completed=done)
+            if shown.get(stage) != int(done * 10) and progress.disable:
+                print(f"{stage}: {done:.0%}", file=sys.stderr)
+            shown[stage] = int(done * 10)
+
+        yield on_progress
 
 
 def complain(problem: object) -> None:

@@ -1,17 +1,21 @@
-"""Reads a table of labelled clips, as a spreadsheet or a person saves it."""
+"""Our own table of labelled clips."""
 
 import csv
-import io
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any, Literal, get_args
 
+from edge_tad.bundle.manifest import Camera
 from edge_tad.errors import ManifestError
+from edge_tad.evaluation.tables import plain_name, read_rows
 
-CAMERAS = ("dashcam", "fixed")
+Category = Literal["vehicle", "pedestrian", "obstacle", "out_of_control", "unknown"]
 _REQUIRED = ("file", "camera", "kind", "scene")
 _FRAMES = ("start_frame", "impact_frame", "end_frame")
-_MAX_BYTES = 64_000_000
+_OPTIONAL = (*_FRAMES, "ego_involved", "category")
+_YES, _NO = ("1", "1.0", "yes", "y", "true"), ("0", "0.0", "no", "n", "false")
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]00?)?")  # a column with blanks comes back from pandas as 12.0
 
 
@@ -22,6 +26,12 @@ class CrashLabel:
     start_frame: int
     impact_frame: int
     end_frame: int
+    ego: bool = True  # whether the filming vehicle is in it
+    category: Category = "unknown"
+
+    def __post_init__(self) -> None:
+        if not self.start_frame <= self.impact_frame <= self.end_frame:
+            raise ManifestError("the frames of the start, the impact and the end should be in that order")
 
 
 @dataclass(frozen=True)
@@ -30,75 +40,45 @@ class Clip:
     camera: str
     scene: str
     crash: CrashLabel | None
+    fps: float | None = None  # of a folder of frames, where its data set fixes that
 
 
-def read_manifest(path: Path) -> list[Clip]:
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise ManifestError(f"it is past the limit of {_MAX_BYTES // 1_000_000} MB")
-        return _clips(path.read_text(encoding="utf-8-sig"), path.parent)
-    except OSError as error:
-        raise ManifestError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ManifestError(f"{path}: it is not UTF-8 text; save it as CSV UTF-8") from None
-    except (ManifestError, csv.Error) as error:
-        raise ManifestError(f"{path}: {error}") from None
+def manifest_clips(text: str, folder: Path) -> list[Clip]:
+    seen: set[Path] = set()
+
+    def clip(row: dict[str, str]) -> Clip:
+        if (path := folder / row["file"].replace("\\", "/")) in seen:
+            raise ManifestError(f"{path.name} is listed twice")
+        seen.add(path)
+        crash = _label(row) if _choice(row, "kind", ("crash", "normal")) == "crash" else None
+        return Clip(path, _choice(row, "camera", get_args(Camera)), row["scene"].casefold(), crash)
+
+    return read_rows(text, _REQUIRED, _OPTIONAL, clip)
 
 
-def _clips(text: str, folder: Path) -> list[Clip]:
-    lines = io.StringIO(text).readlines()
-    above, delimiter, names = _header(lines)
-    reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True)
-    clips: dict[Path, Clip] = {}
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        if not any(cells) or [_column(cell) for cell in cells] == names:
-            continue
-        try:
-            clip = _clip(dict(zip(names, cells, strict=False)), folder)
-            if clip.path in clips:
-                raise ManifestError(f"{clip.path.name} is listed twice")
-        except ManifestError as error:
-            raise ManifestError(f"line {above + reader.line_num}: {error}") from None
-        clips[clip.path] = clip
-    if not clips:
-        raise ManifestError("it lists no clips")
-    return list(clips.values())
+def write_manifest(clips: Sequence[Clip], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(_REQUIRED + _OPTIONAL)
+        for clip in clips:
+            kind, label = ("crash", astuple(clip.crash)) if clip.crash else ("normal", ("",) * len(_OPTIONAL))
+            writer.writerow([clip.path.resolve(), clip.camera, kind, clip.scene, *label])
 
 
-def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """How many lines come before the first row, the separator, and the columns' names."""
-    missing = list(_REQUIRED)
-    for index, line in enumerate(lines[:100]):
-        for delimiter in ",;\t|":
-            names = [_column(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            missing = min(missing, [name for name in _REQUIRED if name not in names], key=len)
-            if not missing:
-                if twice := [name for name in _REQUIRED + _FRAMES if names.count(name) > 1]:
-                    raise ManifestError(f"line {index + 1}: there are two columns named {twice[0]}")
-                return index + 1, delimiter, names
-    raise ManifestError(f"the header has no column named {', '.join(missing)}")
-
-
-def _column(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().lower())
-
-
-def _clip(row: dict[str, str], folder: Path) -> Clip:
-    if empty := [name for name in _REQUIRED if not row.get(name)]:
-        raise ManifestError(f"{empty[0]} is empty")
-    camera, kind = row["camera"].lower(), row["kind"].lower()
-    if camera not in CAMERAS:
-        raise ManifestError(f"camera is {row['camera']!r}, and should be dashcam or fixed")
-    if kind not in ("crash", "normal"):
-        raise ManifestError(f"kind is {row['kind']!r}, and should be crash or normal")
-    crash = CrashLabel(*(_frame_number(row, name) for name in _FRAMES)) if kind == "crash" else None
-    if crash and not crash.start_frame <= crash.impact_frame <= crash.end_frame:
-        raise ManifestError("start_frame, impact_frame and end_frame should be in that order")
-    return Clip(folder / row["file"].replace("\\", "/"), camera, row["scene"].casefold(), crash)
-
-
-def _frame_number(row: dict[str, str], name: str) -> int:
+def frame_number(row: dict[str, str], name: str) -> int:
     if not (match := _WHOLE_NUMBER.fullmatch(row.get(name, ""))):
-        raise ManifestError(f"{name} is {row.get(name, '')!r}; a crash needs a frame number there, in digits alone")
+        raise ManifestError(f"{name} is {row.get(name, '')!r}, and should be a whole number, in digits alone")
     return int(match[1])
+
+
+def _label(row: dict[str, str]) -> CrashLabel:
+    start, impact, end = (frame_number(row, name) for name in _FRAMES)
+    ego = not row.get("ego_involved") or _choice(row, "ego_involved", _YES + _NO) in _YES
+    category: Category = _choice(row, "category", get_args(Category)) if row.get("category") else "unknown"
+    return CrashLabel(start, impact, end, ego, category)
+
+
+def _choice(row: dict[str, str], name: str, allowed: Sequence[str]) -> Any:
+    if (value := plain_name(row[name])) not in allowed:
+        raise ManifestError(f"{name} is {row[name]!r}, and should be one of {', '.join(allowed)}")
+    return value

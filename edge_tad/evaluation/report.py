@@ -50,7 +50,7 @@ class Report:
 
 
 def report(cases: Sequence[Case], protocol: str) -> Report:
-    """Events are always the causal ones. The protocol sets how frames are scored for the AUC."""
+    """Events are always the causal ones. For the AUC, `protocol` is "causal", or the camera whose paper sets it."""
     scenes = defaultdict(list)
     for case in cases:
         scenes[case.scene].append(case)
@@ -61,6 +61,8 @@ def report(cases: Sequence[Case], protocol: str) -> Report:
     hours = sum(case.negative_s for case in cases) / 3600
     groups = list(scenes.values())
     own = _ranking(groups, lambda trace: trace.scores, hours, protocol)
+    if protocol != "causal":
+        own = Ranking(_frame_auc(groups, _raw, protocol), own.recall_at)
     return Report(
         scenes=len(scenes),
         crashes=len(delays),
@@ -80,26 +82,40 @@ def report(cases: Sequence[Case], protocol: str) -> Report:
 
 
 def _ranking(scenes: Sequence[Sequence[Case]], signal: Signal, hours: float, protocol: str) -> Ranking:
-    frames = [[_frames(case, signal(case.trace), protocol) for case in scene if case.crash] for scene in scenes]
-    pooled = [
-        (np.concatenate([f[0] for f in scene]), np.concatenate([f[1] for f in scene])) for scene in frames if scene
-    ]
     cases = [case for scene in scenes for case in scene]
-    return Ranking(auc(pooled), {str(allowed): _recall(cases, signal, allowed * hours) for allowed in CURVE_RATES})
+    recalls = {str(allowed): _recall(cases, signal, allowed * hours) for allowed in CURVE_RATES}
+    return Ranking(_frame_auc(scenes, signal, protocol), recalls)
+
+
+def _frame_auc(scenes: Sequence[Sequence[Case]], signal: Signal, protocol: str) -> Estimate | None:
+    frames = [[_frames(case, signal(case.trace), protocol) for case in scene if case.crash] for scene in scenes]
+    return auc(
+        [(np.concatenate([f[0] for f in scene]), np.concatenate([f[1] for f in scene])) for scene in frames if scene]
+    )
 
 
 def _frames(case: Case, scores: Array, protocol: str) -> tuple[Array, Array]:
-    if protocol == "causal":  # a warm-up's zeros would flatter: crashes come late in their clips
-        return scores[case.trace.valid], case.labels[case.trace.valid]
-    return with_hindsight(scores), case.labels
+    if protocol == "dashcam":
+        return scaled(median_filtered(scores)), case.labels
+    scores, labels = scores[case.trace.valid], case.labels[case.trace.valid]  # a warm-up's zeros would flatter
+    return (scores if protocol == "causal" else scaled(scores)), labels
 
 
-def with_hindsight(scores: Array) -> Array:
-    """TTHF's protocol: a first frame of 0, a centred and zero-padded median, then each clip scaled to 0..1."""
+def _raw(trace: Trace) -> Array:
+    """A frame that was not judged takes the nearest values that were."""
+    judged = ~np.isnan(trace.raw)
+    return np.interp(trace.times_s, trace.times_s[judged], trace.raw[judged]) if judged.any() else trace.scores
+
+
+def median_filtered(scores: Array) -> Array:
+    """As in TTHF's paper: a first frame of 0, then a centred and zero-padded median."""
     padded = np.pad(np.concatenate([[0], scores[1:]]), _PAPER_MEDIAN // 2)
-    smooth = np.median(sliding_window_view(padded, _PAPER_MEDIAN), axis=1)
-    scaled: Array = (smooth - smooth.min()) / (np.ptp(smooth) or 1)
-    return scaled
+    return np.median(sliding_window_view(padded, _PAPER_MEDIAN), axis=1)
+
+
+def scaled(scores: Array) -> Array:
+    """As in both papers: each clip's scores are stretched over 0..1."""
+    return (scores - scores.min()) / (np.ptp(scores) or 1) if len(scores) else scores
 
 
 def _recall(cases: Sequence[Case], signal: Signal, false_alarms: float) -> float | None:

@@ -27,6 +27,7 @@ class Trace:
     times_s: Array
     scores: Array
     valid: Array
+    raw: Array  # the method's own value, or NaN where the frame was not judged
     differences: Array  # the mean change of brightness since the last sample, as a baseline
     alerts_s: Array  # one for each accident event
     frame_times_s: Array  # one for each frame of the clip
@@ -73,10 +74,12 @@ def _trace(clip: Clip, models: Models, fps: float) -> Trace:
         gray = framer.frame(shot.picture, result.time_s).gray
         difference = 0.0 if last is None else cv2.norm(gray, last, cv2.NORM_L1) / gray.size
         last = gray
-        rows.append((result.time_s, result.score, result.valid, difference))
+        rows.append(
+            (result.time_s, result.score, result.valid, np.nan if result.raw is None else result.raw, difference)
+        )
         alerts_s += [event.alert_s for event in result.events if event.type == "accident" and event.end_s is None]
-    times_s, scores, valid, differences = np.array(rows).T
-    return Trace(times_s, scores, valid > 0, differences, np.array(alerts_s), recording.frame_times_s())
+    times_s, scores, valid, raw, differences = np.array(rows).T
+    return Trace(times_s, scores, valid > 0, raw, differences, np.array(alerts_s), recording.frame_times_s())
 
 
 _file_digest = cache(fingerprint)

@@ -1,20 +1,28 @@
 """Chooses the detector for each recording, and loads each once."""
 
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from edge_tad.bundle.reading import Bundle
 from edge_tad.detector import Detector
-from edge_tad.errors import ModelError
+from edge_tad.video.finding import naming, open_recording
+from edge_tad.video.folder import DEFAULT_FPS
+from edge_tad.video.mount import guess_camera
+
+_VOTERS = 7
 
 
 class Models:
-    def __init__(self, model: str | None = None, yolo: Path | None = None, backend: str = "auto") -> None:
+    def __init__(
+        self, model: str | None = None, yolo: Path | None = None, backend: str = "auto", untrained: bool = False
+    ) -> None:
         self.yolo, self.backend = yolo, backend
         self._given = Bundle(model) if model else None
+        if self._given and not untrained:
+            self._given.check_ready()
         self._loaded: dict[str, Detector] = {}
         # What the user named is loaded at once, so that a mistake in it stops the job before any video is read.
-        if self._given and yolo and self._given.manifest.camera == "dashcam":
-            raise ModelError(f"{model} is for dashcams, and an object detector serves fixed cameras only")
         if self._given or yolo:
             self.detector(self.only_camera or "fixed")
 
@@ -23,11 +31,21 @@ class Models:
         """The kind of camera that a given model is for."""
         return self._given.manifest.camera if self._given else None
 
+    def camera_for(self, paths: Sequence[Path], fps: float = DEFAULT_FPS) -> str:
+        """The one kind of camera that a job takes all of these for: what was asked for, or what most look like."""
+        if self.only_camera or self.yolo:
+            return self.only_camera or "fixed"
+        votes = Counter[str]()
+        for path in paths[:: -(-len(paths) // _VOTERS)]:
+            with naming(path):
+                votes[guess_camera(open_recording(path, fps))] += 1
+        return votes.most_common(1)[0][0]
+
     def bundle(self, camera: str) -> Bundle:
         return self._given or Bundle(camera)
 
     def detector(self, camera: str) -> Detector:
         if camera not in self._loaded:
-            yolo = self.yolo if camera == "fixed" else None
+            yolo = self.yolo if camera == "fixed" or self._given else None
             self._loaded[camera] = Detector.of(self.bundle(camera), self.backend, yolo)
         return self._loaded[camera]

@@ -41,11 +41,16 @@ def scan_path(
         yield origin.event("error", 0.0, 0.0, 0.0, label=str(error))
 
 
-def play(recording: Recording, stream: Stream) -> Iterator[tuple[Shot, Result] | Damage]:
-    """Decodes on one thread and scores on this one."""
+def play(
+    recording: Recording, stream: Stream, includes: Callable[[float], bool] = lambda time_s: True
+) -> Iterator[tuple[Shot, Result] | Damage]:
+    """Decodes on one thread and scores on this one, the pictures at the times that `includes` takes."""
     with closing(ahead(recording.read(), _PICTURES_AHEAD)) as items:
         for item in items:
-            yield item if isinstance(item, Damage) else (item, stream.see(item.picture, item.time_ns))
+            if isinstance(item, Damage):
+                yield item
+            elif includes(item.time_ns / 1e9):
+                yield item, stream.see(item.picture, item.time_ns)
 
 
 def _events(

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from edge_tad.arrays import Array
@@ -12,6 +13,7 @@ from edge_tad.video.frame import HEIGHT, WIDTH, Frame
 
 _CLASSES = 80
 _ROAD_USERS = [0, 1, 2, 3, 5, 7]  # person first; then bicycle, car, motorcycle, bus, truck
+_TRAFFIC_LIGHT = 9
 _LOWEST_SCORE = 0.1
 _PADDING = 114  # the grey that both families were trained with
 _FREE_SIDE = 640  # for a graph that takes any size
@@ -21,54 +23,70 @@ _YOLOX_STRIDES = (8, 16, 32)
 class Yolo:
     """Holds no state, so every stream can share one."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, traffic_lights: bool = False) -> None:
+        self.runner = runner
+        self._classes = _ROAD_USERS + [_TRAFFIC_LIGHT] * traffic_lights
         shape = runner.inputs[0].shape if len(runner.inputs) == 1 else ()
-        if len(shape) != 4 or shape[0] not in (1, None) or shape[1] != 3 or "float" not in runner.inputs[0].dtype:
+        self._dtype = runner.inputs[0].dtype if shape else ""
+        if self._dtype == "uint8":  # from `edge-tad export yolo`: BGR as it lies in memory, scaled inside the graph
+            shape = (shape[0], *shape[3:], *shape[1:3])
+        elif "float" not in self._dtype:
+            shape = ()
+        if len(shape) != 4 or shape[0] not in (1, None) or shape[1] != 3:
             raise ModelError("it is not a YOLO graph: it should take one float image of 1 x 3 x height x width")
         self._height, self._width = shape[2] or _FREE_SIDE, shape[3] or _FREE_SIDE
         self._any_size = shape[2] is None and shape[3] is None
-        self._dtype = runner.inputs[0].dtype
-        output = runner.run(np.full((1, 3, self._height, self._width), _PADDING, self._dtype))[0]
-        self._yolox = output.ndim == 3 and output.shape[2] == 5 + _CLASSES
-        if not self._yolox and not (output.ndim == 3 and output.shape[1] == 4 + _CLASSES):
+        self.is_yolox = False
+        output = runner.run(self.batch(np.full((self._height, self._width, 3), _PADDING, np.uint8)))[0]
+        self.is_yolox = output.ndim == 3 and output.shape[2] == 5 + _CLASSES
+        if not self.is_yolox and not (output.ndim == 3 and output.shape[1] == 4 + _CLASSES):
             raise ModelError(
                 f"its output of shape {output.shape} is neither YOLO11's (1, 84, n) nor YOLOX's (1, n, 85): "
                 "export a COCO detection model without NMS"
             )
         # YOLOX exports either offsets from each cell, which stay small, or boxes in pixels.
-        self._offsets = self._yolox and float(output[0, :, 0].max()) < self._width / 2
+        self._offsets = self.is_yolox and float(output[0, :, 0].max()) < self._width / 2
 
     @classmethod
-    def load(cls, path: Path, backend: Backend) -> "Yolo":
+    def load(cls, path: Path, backend: Backend, traffic_lights: bool = False) -> "Yolo":
         if path.suffix.lower() in (".pt", ".pth"):
-            raise ModelError(f"{path}: this is a PyTorch checkpoint; export it to ONNX first")
+            raise ModelError(f"{path}: this is a PyTorch checkpoint; turn it into ONNX with `edge-tad export yolo`")
         try:
-            return cls(backend.load(path.read_bytes()))
+            return cls(backend.load(path.read_bytes()), traffic_lights)
         except OSError as error:
             raise ModelError(f"{path}: {error.strerror}") from None
         except ModelError as error:
             raise ModelError(f"{path}: {error}") from error
 
     def find(self, frame: Frame) -> RoadUsers:
-        image = frame.colour(self._width, self._height)
+        image = self.fitted(frame)
         found = self.detect(image)
         scale = np.tile(np.array([WIDTH / image.shape[1], HEIGHT / image.shape[0]], np.float32), 2)
         return RoadUsers(found.boxes_xyxy * scale, found.scores, found.people)
 
+    def fitted(self, frame: Frame) -> Array:
+        """The frame in BGR, as large as the graph takes it."""
+        return frame.colour(self._width, self._height)
+
+    def batch(self, bgr: Array) -> Array:
+        """The graph's input for an image that fits it."""
+        height, width = self._padded(bgr)
+        padded = cv2.copyMakeBorder(bgr, 0, height - len(bgr), 0, width - bgr.shape[1], 0, value=(_PADDING,) * 3)
+        if self._dtype == "uint8":
+            return padded[None]
+        blob = cv2.dnn.blobFromImage(padded, 1 if self.is_yolox else 1 / 255, swapRB=not self.is_yolox)
+        return blob.astype(self._dtype, copy=False)
+
+    def _padded(self, bgr: Array) -> tuple[int, int]:
+        rows, columns = bgr.shape[:2]
+        return (-rows // 32 * -32, -columns // 32 * -32) if self._any_size else (self._height, self._width)
+
     def detect(self, bgr: Array) -> RoadUsers:
         """The road users in an image that fits the graph's input, in that image's pixels."""
-        rows, columns = bgr.shape[:2]
-        height, width = (-rows // 32 * -32, -columns // 32 * -32) if self._any_size else (self._height, self._width)
-        batch = np.full((1, 3, height, width), _PADDING, self._dtype)
-        batch[0, :, :rows, :columns] = (bgr if self._yolox else bgr[:, :, ::-1]).transpose(2, 0, 1)
-        if self._yolox:
-            cells = self._runner.run(batch)[0][0]
-            classes = cells[:, 5:][:, _ROAD_USERS] * cells[:, 4:5]
-        else:
-            batch /= 255
-            cells = self._runner.run(batch)[0][0].T
-            classes = cells[:, 4:][:, _ROAD_USERS]
+        (rows, columns), (height, width) = bgr.shape[:2], self._padded(bgr)
+        output = self.runner.run(self.batch(bgr))[0][0]
+        cells = output if self.is_yolox else output.T
+        classes = cells[:, -_CLASSES:][:, self._classes] * (cells[:, 4:5] if self.is_yolox else 1)
         kept = np.flatnonzero(classes.max(axis=1) > _LOWEST_SCORE)
         centres, sides = cells[kept, :2].astype(np.float32), cells[kept, 2:4].astype(np.float32)
         if self._offsets:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from edge_tad.backends.contract import Backend
 from edge_tad.bundle.reading import Bundle
+from edge_tad.scorers import tgu, tthf
 from edge_tad.scorers.contract import ScorerFactory
 from edge_tad.scorers.dashcam import scorer as dashcam
 from edge_tad.scorers.fixed import scorer as fixed
@@ -12,6 +13,8 @@ from edge_tad.scorers.fixed import scorer as fixed
 _LOADERS: dict[str, Callable[[Bundle, Backend, Path | None], ScorerFactory]] = {
     "motion": dashcam.load,
     "tracks": fixed.load,
+    "tgu": tgu.load,
+    "tthf": tthf.load,
 }
 
 
@@ -20,4 +23,6 @@ def load_scorers(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerF
         raise bundle.error(
             f"it needs the scorer {bundle.manifest.scorer!r}, which this release lacks: upgrade edge-tad"
         )
+    if yolo and bundle.manifest.camera == "dashcam":
+        raise bundle.error("it is for dashcams, and an object detector serves fixed cameras only")
     return load(bundle, backend, yolo)

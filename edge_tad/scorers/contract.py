@@ -15,6 +15,7 @@ class Evidence:
     onset_s: float  # when what it saw began
     box_xyxy: Box | None = None
     label: str | None = None
+    raw: float | None = None  # a published method's own value for this frame, where the strength smooths it
 
 
 class Scorer(Protocol):

@@ -20,7 +20,7 @@ class Head:
         if unknown := [cue for cue in asked.cues if cue not in offered]:
             raise bundle.error(f"it needs the cue {unknown[0]!r}, which this release lacks: upgrade edge-tad")
         self._columns = [offered.index(cue) for cue in asked.cues]
-        self._runner = bundle.load("head", backend, threads=1)
+        self._runner = bundle.load("head", backend, threads=1, batch=None)
         if (taken := self._runner.inputs[0].shape[-1]) != len(asked.cues):
             raise bundle.error(f"it lists {len(asked.cues)} cues, and its head takes {taken}")
 

@@ -1,1 +1,1 @@
-"""Makes the built-in bundles. Needs the `train` extra."""
+"""Fits and trains every network. Needs the `train` extra."""

@@ -19,14 +19,15 @@ from edge_tad.bundle.manifest import FORMAT_VERSION, Calibration, Camera, Manife
 from edge_tad.bundle.reading import BUILT_IN
 from edge_tad.bundle.writing import NewGraph, write_bundle
 from edge_tad.demo.video import demo_frames
-from edge_tad.evaluation.manifest import Clip, read_manifest
+from edge_tad.evaluation.datasets import read_clips
+from edge_tad.evaluation.manifest import Clip
 from edge_tad.evaluation.traces import fingerprint
+from edge_tad.export.graphs import narrowed, to_onnx
 from edge_tad.road_users.small import Backdrop, SmallFinder
 from edge_tad.scorers.dashcam.trends import NAMES, Trends
 from edge_tad.scorers.fixed.cues import RANGES, FixedCues
 from edge_tad.stopwatch import Stopwatch
 from edge_tad.training import dashcam_head, fixed_head
-from edge_tad.training.graphs import to_int8, to_onnx
 from edge_tad.training.labelled_frames import label_clips
 from edge_tad.training.levels import Scored, folds, levels
 from edge_tad.training.replays import Replay, Stepper, replays
@@ -51,7 +52,7 @@ def make(
     only: Annotated[str | None, typer.Option(help="dashcam or fixed.")] = None,
 ) -> None:
     """Fits on two thirds of the scenes. `edge-tad eval` then reports on the rest."""
-    fitting = split([clip for manifest in manifests for clip in read_manifest(manifest)])[0]
+    fitting = split([clip for manifest in manifests for clip in read_clips(manifest)])[0]
     if only != "fixed":
         clips = [clip for clip in fitting if clip.camera == "dashcam"]
         found = _replayed(clips, lambda: Trends().step)
@@ -73,10 +74,12 @@ def _road_users(clips: Sequence[Clip], yolox: Path, work: Path, steps: int) -> N
     framer, backdrop = Framer(), Backdrop()
     for image in islice(demo_frames(), 0, 70, 2):  # the reference input ships, so it is drawn and not filmed
         drawn = backdrop.planes(framer.frame(ArrayPicture(image, "bgr"), 0).gray)[None]
-    examples = [clip.planes[None, len(clip.planes) // 2] for clip in labelled if not clip.still]
+    examples = [[clip.planes[None, len(clip.planes) // 2]] for clip in labelled if not clip.still]
     with torch.no_grad():
         wanted = network(torch.from_numpy(drawn)).numpy()
-    return NewGraph(to_int8(to_onnx(network, drawn), examples), [drawn], [wanted], _INT8_TOLERANCE, "int8")
+    # Faint differences go in, and fine offsets come out.
+    graph = narrowed(to_onnx(network, [drawn]), "int8", examples, lambda node: node not in ("/Conv", "/head/Conv"))
+    return NewGraph(graph, [drawn], [wanted], _INT8_TOLERANCE, "int8")
 
 
 def _replayed(clips: Sequence[Clip], new_stepper: Callable[[], Stepper[T]]) -> list[Replay[T]]:
@@ -102,9 +105,7 @@ def _head(
     calibration, recall = levels(scored)
     _log.info("cross-validated recall %.2f at %s", recall, calibration)
     head, example = fit(found), np.random.default_rng(0).random((4, cues), np.float32)
-    return NewGraph(
-        to_onnx(head, example, free_batch=True), [example], [_weigh(head, example)[:, None]], 1e-4
-    ), calibration
+    return NewGraph(to_onnx(head, [example]), [example], [_weigh(head, example)[:, None]], 1e-4), calibration
 
 
 def _weigh(head: torch.nn.Module, cues: Array) -> Array:

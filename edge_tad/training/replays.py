@@ -13,7 +13,7 @@ from edge_tad.evaluation.traces import fingerprint
 from edge_tad.training.takes import Footage, Take
 from edge_tad.video.file import VideoFile
 from edge_tad.video.frame import Frame
-from edge_tad.video.lookout import Lookout
+from edge_tad.video.usable import usable_frames
 
 T = TypeVar("T")
 Stepper = Callable[[Frame], T | None]
@@ -46,14 +46,12 @@ def replays(clip: Clip, takes: int, new_stepper: Callable[[], Stepper[T]]) -> It
     # Traffic that runs backwards brakes as hard as it pulled away, which short normal clips seldom show.
     may_reverse = clip.camera == "fixed" and crash is None
     for take in [Take(), *(footage.fit(Take.drawn(random, may_reverse)) for _ in range(takes - 1))]:
-        lookout, step = Lookout(clip.camera), new_stepper()
-        times_s, found = [], []
-        for shot in footage.replay(take):
-            if (sight := lookout.see(shot.picture, shot.time_ns)) and sight.usable:
-                step = new_stepper() if sight.restart else step
-                if (cues := step(sight.frame)) is not None:
-                    times_s.append(sight.frame.time_s)
-                    found.append(cues)
+        step, times_s, found = new_stepper(), [], []
+        for frame, restart in usable_frames(footage.replay(take), clip.camera):
+            step = new_stepper() if restart else step
+            if (cues := step(frame)) is not None:
+                times_s.append(frame.time_s)
+                found.append(cues)
         timed = Crash(*map(take.time_of, astuple(crash))) if crash else None
         if found:
             yield Replay(clip.path.name, clip.scene, take, timed, np.array(times_s), found)

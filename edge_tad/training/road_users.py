@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from edge_tad.networks.road_users import RoadUserNet
 from edge_tad.training.crops import Crops
+from edge_tad.training.devices import fastest_precision
 from edge_tad.training.labelled_frames import LabelledClip
-from edge_tad.training.precision import fastest_precision
+from edge_tad.training.resume import Progressing
 
 _BATCH, _PEAK_RATE, _WARM_UP_STEPS, _SAVE_STEPS = 32, 3e-3, 200, 250
 _log = logging.getLogger(__name__)
@@ -26,14 +27,9 @@ def train_road_users(clips: Sequence[LabelledClip], steps: int, checkpoint: Path
     others = [weight for weight in network.parameters() if weight.ndim == 1]
     optimiser = torch.optim.AdamW(kernels, weight_decay=0.05)
     optimiser.add_param_group({"params": others, "weight_decay": 0})
-    done = 0
-    if checkpoint.exists():
-        saved = torch.load(checkpoint, weights_only=True)
-        network.load_state_dict(saved["network"])
-        optimiser.load_state_dict(saved["optimiser"])
-        done = saved["step"]
-    crops, total = Crops(clips, seed=done), 0.0
-    for step in range(done + 1, steps + 1):
+    run = Progressing(checkpoint, network, optimiser)
+    crops, total = Crops(clips, seed=run.step), 0.0
+    for step in range(run.step + 1, steps + 1):
         for group in optimiser.param_groups:
             group["lr"] = _PEAK_RATE * min(step / _WARM_UP_STEPS, 0.505 + 0.495 * math.cos(math.pi * step / steps))
         planes, *targets = map(torch.from_numpy, crops.batch(_BATCH))
@@ -46,11 +42,9 @@ def train_road_users(clips: Sequence[LabelledClip], steps: int, checkpoint: Path
         optimiser.step()
         total += loss.item()
         if step % _SAVE_STEPS == 0 or step == steps:
-            _log.info("road users: step %d of %d, loss %.3f", step, steps, total / (step - done))
-            done, total = step, 0.0
-            state = {"network": network.state_dict(), "optimiser": optimiser.state_dict(), "step": step}
-            torch.save(state, partial := checkpoint.with_suffix(".partial"))
-            partial.replace(checkpoint)
+            _log.info("road users: step %d of %d, loss %.3f", step, steps, total / (step - run.step))
+            run.save(step)
+            total = 0.0
     trained: RoadUserNet = network.eval()
     return trained
 

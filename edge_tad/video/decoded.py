@@ -1,6 +1,7 @@
 """A decoder's frame as a `Picture`."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import av
 import numpy as np
@@ -36,5 +37,9 @@ class DecodedPicture:
         return rows[:, : frame.width], studio_range
 
     def bgr(self) -> Array:
+        return self._bgr
+
+    @cached_property
+    def _bgr(self) -> Array:
         untagged_hd = self.frame.colorspace == _UNTAGGED and self.frame.height >= _HD_ROWS
         return self.frame.to_ndarray(format="bgr24", src_colorspace=Colorspace.ITU709 if untagged_hd else None)

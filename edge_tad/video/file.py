@@ -73,7 +73,9 @@ class VideoFile:
                 opening_s = (_ENOUGH_KEY_FRAMES + 1) * apart_s
                 yield from self._opening(apart_s, opening_s)
                 first_ns = _stamp_ns(keys[0], stream) or 0 if keys else 0
-                keys = [key for key in keys if (_stamp_ns(key, stream) or 0) - first_ns > (opening_s + apart_s / 2) * 1e9]
+                keys = [
+                    key for key in keys if (_stamp_ns(key, stream) or 0) - first_ns > (opening_s + apart_s / 2) * 1e9
+                ]
             for key in keys:
                 items = [*_decode_packet(stream, key), *_decode_packet(stream, None)]
                 stream.codec_context.flush_buffers()

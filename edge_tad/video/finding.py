@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from edge_tad.errors import VideoError
 from edge_tad.video.file import VideoFile
 from edge_tad.video.folder import DEFAULT_FPS, FrameFolder, by_number, numbered_pictures
 from edge_tad.video.recording import Recording
@@ -28,6 +30,15 @@ def find_recordings(inputs: Iterable[Path]) -> list[Path]:
 def open_recording(path: Path, fps: float = DEFAULT_FPS) -> Recording:
     """`fps` is the rate of a folder of frames."""
     return FrameFolder(path, fps) if os.path.isdir(path) else VideoFile(path)  # noqa: PTH112
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the path in front of a recording's error."""
+    try:
+        yield
+    except VideoError as error:
+        raise VideoError(f"{path}: {error}") from None
 
 
 def _inside(folder: Path, visited: set[Path]) -> Iterator[Path]:

@@ -34,6 +34,16 @@ class Frame:
         upright = _shrink_upright(stored, self.picture.quarter_turns, *size)
         return cv2.resize(_without_bars(upright, self.bars), size)
 
+    def whole_rgb(self) -> Array:
+        """The same view in RGB, at the picture's own resolution."""
+        upright = np.rot90(self.picture.bgr(), self.picture.quarter_turns)
+        return cv2.cvtColor(_without_bars(upright, self.bars), cv2.COLOR_BGR2RGB)
+
+    def squashed_rgb(self, side: int) -> Array:
+        """The same view in RGB, as a square."""
+        upright = _shrink_upright(self.picture.bgr(), self.picture.quarter_turns, side, side)
+        return cv2.cvtColor(cv2.resize(_without_bars(upright, self.bars), (side, side)), cv2.COLOR_BGR2RGB)
+
     def in_picture(self, box_xyxy: Array) -> Box:
         """A box in canvas pixels, as fractions of the whole upright picture."""
         bars = np.tile(self.bars, 2)

@@ -17,8 +17,6 @@ _LAG_S = 0.5  # of the cues' running means and the smoothing together
 
 
 def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
-    if yolo:
-        raise bundle.error("a dashcam's model uses no object detector: leave that option out")
     return partial(DashcamScorer, Head(bundle, backend, NAMES))
 
 

@@ -10,9 +10,8 @@ from edge_tad.arrays import Array
 from edge_tad.backends.contract import Backend
 from edge_tad.bundle.reading import Bundle
 from edge_tad.road_users.boxes import Finder
-from edge_tad.road_users.small import SmallFinder
-from edge_tad.road_users.yolo import Yolo
 from edge_tad.scorers.contract import Evidence, ScorerFactory
+from edge_tad.scorers.finders import load_finders
 from edge_tad.scorers.fixed.cues import RANGES, FixedCues, Suspects
 from edge_tad.scorers.head import Head
 from edge_tad.stopwatch import Stopwatch
@@ -23,12 +22,7 @@ PERSISTENCE = 3  # frames for which one track must stay suspect
 
 
 def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
-    head = Head(bundle, backend, list(RANGES))
-    if yolo:
-        shared = Yolo.load(yolo, backend)
-        return partial(FixedScorer, head, lambda: shared)
-    # The network is too small to gain much from a second thread, and the decoder needs the core.
-    return partial(FixedScorer, head, partial(SmallFinder, bundle.load("road_users", backend, threads=1)))
+    return partial(FixedScorer, Head(bundle, backend, list(RANGES)), load_finders(bundle, backend, yolo))
 
 
 class Persistence:

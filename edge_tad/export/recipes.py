@@ -1,0 +1,96 @@
+"""From a checkpoint, or from none, to a bundle."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from edge_tad.arrays import Array
+from edge_tad.bundle.manifest import MANIFEST_NAME, UNCALIBRATED, Calibration, Precision, Provenance
+from edge_tad.bundle.reading import Bundle
+from edge_tad.bundle.writing import check_destination, stored_graph
+from edge_tad.errors import ModelError
+from edge_tad.export import tgu
+from edge_tad.export.parts import Agreement
+from edge_tad.export.samples import Prepare, drawn_runs, filmed_runs
+from edge_tad.networks.checkpoints import Checkpoint, load_weights, read_checkpoint
+from edge_tad.networks.tgu import SIZES, TguNet
+
+_UNTRAINED = Provenance(False, "edge-tad export", "none: its weights are random")
+_IMPORTED = Provenance(True, "edge-tad export", "imported from a checkpoint in the TTHF authors' layout")
+_TTHF_LEVELS = Calibration(0.1, 0.5, 0.7, 0.85, "TTHF's own score, not calibrated on any video")
+
+
+def tgu_bundle(
+    path: Path | None,
+    out: Path,
+    precision: Precision = "fp32",
+    videos: Sequence[Path] = (),
+    yolo: Path | None = None,
+    size: str = "compact",
+) -> Agreement:
+    """`path` is a bundle from `fit`, whose calibration and detector carry over. With none, `size` is left untrained."""
+    check_destination(out)
+    checkpoint, fitted = (read_checkpoint(path, "tgu"), _bundle_around(path)) if path else (None, None)
+    settings = tgu.TguSettings(SIZES[size], "box")
+    if checkpoint:
+        if fitted is None:
+            raise ModelError(f"{path}: TGU-Net's checkpoint needs the bundle that it came in, for the calibration")
+        settings = msgspec.convert(checkpoint.header.config, tgu.TguSettings)
+    network = TguNet(settings.network)
+    if path and checkpoint:
+        load_weights(network, checkpoint.weights, path)
+    if fitted and not yolo:
+        mask = {name: stored_graph(fitted, name) for name in fitted.manifest.graphs if name != "predictor"}
+    else:
+        mask = tgu.mask_graph(yolo)
+    runs = _runs(checkpoint, videos, "fixed", network.config.history + 1, tgu.preparer(network.config))
+    about = (fitted.manifest.calibration, fitted.manifest.provenance) if fitted else (UNCALIBRATED, _UNTRAINED)
+    return tgu.export_tgu(network, settings.psnr_over, mask, runs, precision, about, out)
+
+
+def tthf_bundle(
+    path: Path | None,
+    out: Path,
+    precision: Precision = "fp32",
+    videos: Sequence[Path] = (),
+    prompts: Path | None = None,
+    backbone: str = "RN50",
+    text_encoder: bool = True,
+) -> Agreement:
+    """`path` is a bundle from `train`, or a checkpoint in the authors' layout. With none, it is left untrained."""
+    from edge_tad.export import tthf  # open_clip takes seconds to import
+    from edge_tad.networks.backbones import backbone_config, import_tthf
+    from edge_tad.networks.tthf import FINE_PROMPTS, Tthf
+
+    check_destination(out)
+    fine = tthf.read_prompts(prompts) if prompts else FINE_PROMPTS
+    checkpoint, about = None, (_TTHF_LEVELS, _UNTRAINED)
+    if path is None:
+        network = Tthf.blank(backbone_config(backbone))
+    elif path.is_dir() or path.suffix == ".safetensors":
+        checkpoint, trained = read_checkpoint(path, "tthf"), _bundle_around(path)
+        load_weights(network := Tthf.blank(checkpoint.header.config), checkpoint.weights, path)
+        # Other prompts give other scores, which the old threshold says nothing about.
+        about = trained.manifest.calibration if trained and not prompts else _TTHF_LEVELS, checkpoint.header.provenance
+    else:
+        if not videos:
+            raise ModelError(f"{path}: give --video with some dashcam footage, on which to check the export")
+        network, about = import_tthf(path, backbone), (_TTHF_LEVELS, _IMPORTED)
+    pairs = _runs(checkpoint, videos, "dashcam", 2, tthf.preparer(network))
+    return tthf.export_tthf(network.eval(), fine, pairs, precision, about, out, text_encoder)
+
+
+def _bundle_around(path: Path) -> Bundle | None:
+    folder = path if path.is_dir() else path.parent
+    return Bundle(folder) if (folder / MANIFEST_NAME).exists() else None
+
+
+def _runs(
+    checkpoint: Checkpoint | None, videos: Sequence[Path], camera: str, length: int, prepare: Prepare
+) -> list[Array]:
+    if videos:
+        return filmed_runs(videos, camera, length, prepare)
+    if checkpoint and checkpoint.samples is not None:
+        return list(checkpoint.samples.numpy())
+    return drawn_runs(length, prepare, 4)  # only random weights come here

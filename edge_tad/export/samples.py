@@ -1,0 +1,53 @@
+"""Short runs of frames, on which an export is calibrated and checked."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.demo.video import FPS, demo_frames
+from edge_tad.errors import VideoError
+from edge_tad.video.finding import find_recordings, naming, open_recording
+from edge_tad.video.frame import Frame
+from edge_tad.video.picture import ArrayPicture
+from edge_tad.video.recording import Damage, Shot
+from edge_tad.video.usable import usable_frames
+
+Prepare = Callable[[Frame], Array]
+COUNT = 32  # half calibrate, and half check
+_APART_FRAMES = 10
+
+
+def filmed_runs(videos: Sequence[Path], camera: str, length: int, prepare: Prepare) -> list[Array]:
+    """Up to COUNT runs of `length` consecutive frames, shared out among the videos."""
+    paths, runs = find_recordings(videos), []
+    paths = paths[:: -(-len(paths) // COUNT)]
+    for path in paths:
+        with naming(path), closing(open_recording(path).read()) as items:
+            runs += _runs(items, camera, length, prepare, -(-COUNT // len(paths)))
+    if len(runs) < 2:
+        raise VideoError("the video is too short to check an export on: give 3 seconds or more")
+    return runs[:COUNT]
+
+
+def drawn_runs(length: int, prepare: Prepare, count: int) -> list[Array]:
+    shots = (Shot(ArrayPicture(image, "bgr"), index * 10**9 // FPS) for index, image in enumerate(demo_frames()))
+    return _runs(shots, "fixed", length, prepare, count)
+
+
+def _runs(items: Iterable[Shot | Damage], camera: str, length: int, prepare: Prepare, count: int) -> list[Array]:
+    def runs() -> Iterable[Array]:
+        run: list[Array] = []
+        seen = 0
+        for frame, restart in usable_frames(items, camera):
+            seen, run = (1, []) if restart else (seen + 1, run)
+            if seen > _APART_FRAMES - length:
+                run.append(prepare(frame))
+            if len(run) == length:
+                yield np.stack(run)
+                seen, run = 0, []
+
+    return list(islice(runs(), count))

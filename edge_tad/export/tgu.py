@@ -1,0 +1,91 @@
+"""Exports TGU-Net as a bundle."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.backends.choice import choose_backend
+from edge_tad.bundle.manifest import (
+    FORMAT_VERSION,
+    Calibration,
+    Manifest,
+    Precision,
+    Preprocessing,
+    Provenance,
+    PsnrOver,
+)
+from edge_tad.bundle.reading import Bundle
+from edge_tad.bundle.writing import NewGraph, stored_graph, write_bundle
+from edge_tad.export.parts import Agreement, export_part, in_torch
+from edge_tad.export.samples import Prepare, drawn_runs
+from edge_tad.networks.tgu import TguConfig, TguNet
+from edge_tad.road_users.yolo import Yolo
+from edge_tad.scorers.masked_psnr import masked_error
+
+_LIMITS_DB = {"fp32": 0.001, "fp16": 0.01, "int8": 0.5}
+_YOLO_TOLERANCE = 0.1  # wide enough for an INT8 graph on another back end
+_LICENCE = "as you choose: trained on your own video"
+
+
+class TguSettings(msgspec.Struct, frozen=True):
+    """What a checkpoint's header holds."""
+
+    network: TguConfig
+    psnr_over: PsnrOver
+
+
+def preparer(config: TguConfig) -> Prepare:
+    return lambda frame: frame.squashed_rgb(config.side)
+
+
+def mask_graph(yolo: Path | None) -> dict[str, NewGraph]:
+    """The user's YOLO graph, or else the built-in road-user detector, by its name in a bundle."""
+    if yolo is None:
+        return {"road_users": stored_graph(Bundle("fixed"), "road_users")}
+    finder = Yolo.load(yolo, choose_backend())
+    batch = finder.batch(drawn_runs(1, finder.fitted, 1)[0][0])
+    onnx = yolo.read_bytes()
+    precision: Precision = "int8" if b"QuantizeLinear" in onnx else "fp32"
+    licence = "Apache-2.0 (YOLOX)" if finder.is_yolox else "AGPL-3.0 (Ultralytics)"
+    return {"yolo": NewGraph(onnx, [batch], finder.runner.run(batch), _YOLO_TOLERANCE, precision, licence)}
+
+
+def export_tgu(
+    network: TguNet,
+    psnr_over: PsnrOver,
+    mask: dict[str, NewGraph],
+    runs: Sequence[Array],
+    precision: Precision,
+    about: tuple[Calibration, Provenance],
+    out: Path,
+) -> Agreement:
+    """Each of `runs` is the frames that the network takes, and then the true next one."""
+    config = network.config
+    part = export_part(
+        network,
+        [[run[None, :-1]] for run in runs[::2]],
+        [drawn_runs(config.history, preparer(config), 1)[0][None]],
+        (["frames"], ["prediction"]),
+        precision,
+        lambda node: node.startswith(("/down", "/pool", "/up")),  # pixels go in and come out exact
+        _LICENCE,
+    )
+    errors = [
+        _psnr_db(part.runner.run(run[None, :-1]), run) - _psnr_db(in_torch(network, [run[None, :-1]]), run)
+        for run in runs[1::2]
+    ]
+    agreement = Agreement(
+        "the worst difference in PSNR, in dB,", float(np.abs(errors).max()), _LIMITS_DB[precision], len(errors)
+    )
+    agreement.enforce(precision)
+    preprocessing = Preprocessing(config.side, config.side, "rgb", history=config.history)
+    manifest = Manifest(FORMAT_VERSION, "TGU-Net", "tgu", "fixed", preprocessing, {}, *about, psnr_over=psnr_over)
+    write_bundle(out, manifest, {"predictor": part.graph, **({} if psnr_over == "unmasked" else mask)})
+    return agreement
+
+
+def _psnr_db(outputs: list[Array], run: Array) -> float:
+    return masked_error(outputs[0][0], run[-1], np.array([[0, 0, *run.shape[1:3]]]))[0].psnr_db

@@ -1,0 +1,97 @@
+"""Exports an Ultralytics YOLO11 checkpoint as a graph that takes BGR pixels. The result is under the AGPL."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor, nn
+
+from edge_tad.arrays import Array
+from edge_tad.backends.contract import Port
+from edge_tad.bundle.manifest import Precision
+from edge_tad.errors import ModelError
+from edge_tad.export.parts import Agreement, export_part, in_torch
+from edge_tad.export.samples import drawn_runs, filmed_runs
+from edge_tad.networks.checkpoints import load_weights
+from edge_tad.networks.pickles import Inert, read_inert, weights_of
+from edge_tad.road_users.boxes import best_pairs, overlaps
+from edge_tad.road_users.yolo import Yolo
+
+os.environ.setdefault("YOLO_OFFLINE", "1")
+os.environ.setdefault("YOLO_AUTOINSTALL", "false")
+from ultralytics.nn.tasks import DetectionModel
+
+_SCALES = {(16, False): "n", (32, False): "s", (64, False): "m", (64, True): "l", (96, True): "x"}
+_SURE = 0.4
+_LIMITS = {"fp32": 0.001, "fp16": 0.01, "int8": 0.1}
+
+
+class BgrYolo(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images.float().permute(0, 3, 1, 2).flip(1) / 255)[0]
+
+
+class _InTorch:
+    """Lets `Yolo` decode PyTorch's outputs too."""
+
+    def __init__(self, network: nn.Module, width: int, height: int) -> None:
+        self._network, self.inputs = network, (Port("images", (1, height, width, 3), "uint8"),)
+
+    def run(self, *inputs: Array) -> list[Array]:
+        return in_torch(self._network, inputs)
+
+
+def read_yolo11(path: Path) -> nn.Module:
+    """Only its tensors are read. They go into a network that Ultralytics builds from its own description."""
+    saved = read_inert(path)
+    module = saved.get("ema") or saved.get("model") if isinstance(saved, dict) else None
+    weights = weights_of(module) if isinstance(module, Inert) else {}
+    first = weights.get("model.0.conv.weight")
+    if first is None or not (scale := _SCALES.get((len(first), "model.2.m.1.cv1.conv.weight" in weights))):
+        raise ModelError(f"{path}: it is not an Ultralytics YOLO11 checkpoint")
+    model = DetectionModel(f"yolo11{scale}.yaml", verbose=False)
+    if "model.0.bn.weight" not in weights:
+        model.fuse(verbose=False)
+    load_weights(model, weights, path)
+    return model.eval().fuse(verbose=False)
+
+
+def export_yolo(
+    path: Path, videos: Sequence[Path], size: tuple[int, int], precision: Precision, out: Path
+) -> Agreement:
+    network = BgrYolo(read_yolo11(path))
+    original = Yolo(_InTorch(network, *size))
+    drawn = drawn_runs(1, original.fitted, 1 if videos else 4)
+    images = [run[0] for run in (filmed_runs(videos, "dashcam", 1, original.fitted) if videos else drawn)]
+
+    def may_narrow(node: str) -> bool:  # the last steps mix pixels with probabilities, which no one scale suits
+        head = node.startswith("/model/model.23/")
+        return (
+            node.startswith("/model/model.") and (not head or "/conv/" in node or "/act" in node) and "dfl" not in node
+        )
+
+    examples = [[original.batch(image)] for image in images[::2]]
+    names = ["images"], ["output"]
+    part = export_part(network, examples, [original.batch(drawn[0][0])], names, precision, may_narrow, "AGPL-3.0")
+    exported, errors = Yolo(part.runner), []
+    for image in images[1::2]:
+        wanted, found = original.detect(image), exported.detect(image)
+        scores = np.zeros(len(wanted.scores))
+        rows, columns = best_pairs(overlaps(wanted.boxes_xyxy, found.boxes_xyxy), 0.7)
+        scores[rows] = found.scores[columns]
+        errors += np.abs(scores - wanted.scores)[wanted.scores > _SURE].tolist()
+    if not errors:
+        raise ModelError(f"{path}: it finds no road user to check the export on: give --video with traffic in it")
+    agreement = Agreement(
+        "the mean difference in a box's score", float(np.mean(errors)), _LIMITS[precision], len(images) // 2
+    )
+    agreement.enforce(precision)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    (partial := out.with_name(f".{out.name}.partial")).write_bytes(part.graph.onnx)
+    partial.replace(out)
+    return agreement

@@ -1,0 +1,68 @@
+"""Our own checkpoints: safetensors, with the network's config in the header."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from edge_tad.bundle.manifest import CHECKPOINT_NAME, Provenance
+from edge_tad.errors import ModelError
+
+_FORMAT_VERSION = 1
+_SAMPLES = "samples"
+
+
+class Header(msgspec.Struct, frozen=True):
+    method: Literal["tgu", "tthf"]
+    config: dict[str, Any]
+    provenance: Provenance
+    format_version: int = _FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    header: Header
+    weights: dict[str, torch.Tensor]
+    samples: torch.Tensor | None = None  # uint8 runs of training frames, on which exports are checked
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in checkpoint.weights.items()}
+    if checkpoint.samples is not None:
+        tensors[_SAMPLES] = checkpoint.samples
+    save_file(tensors, path, {"edge_tad": msgspec.json.encode(checkpoint.header).decode()})
+
+
+def read_checkpoint(path: Path, method: str) -> Checkpoint:
+    """`path` is the file, or the bundle that holds it."""
+    if path.is_dir():
+        path /= CHECKPOINT_NAME
+    if not path.is_file():
+        raise ModelError(f"{path}: there is no such checkpoint")
+    try:
+        with safe_open(path, "pt") as file:
+            header = msgspec.json.decode((file.metadata() or {}).get("edge_tad", ""), type=Header)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, msgspec.DecodeError):
+        raise ModelError(f"{path}: it is corrupt, or not a checkpoint from `edge-tad fit` or `train`") from None
+    if header.format_version > _FORMAT_VERSION:
+        raise ModelError(f"{path}: it is from a newer release: upgrade edge-tad")
+    if header.method != method:
+        raise ModelError(f"{path}: it holds {header.method}, not {method}")
+    samples = tensors.pop(_SAMPLES, None)
+    return Checkpoint(header, tensors, samples)
+
+
+def load_weights(network: torch.nn.Module, weights: dict[str, torch.Tensor], path: Path) -> None:
+    wanted = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    if wrong := sorted(name for name in wanted.keys() | found.keys() if wanted.get(name) != found.get(name)):
+        raise ModelError(
+            f"{path}: it does not fit the network: {wrong[0]} is {found.get(wrong[0], 'missing')} and should be "
+            f"{wanted.get(wrong[0], 'absent')}; {len(wrong)} entries differ in all"
+        )
+    network.load_state_dict(weights)

@@ -1,0 +1,100 @@
+"""TGU-Net's predictor: a U-Net whose bottleneck is scaled and shifted by the correlations between its input frames."""
+
+from itertools import pairwise
+from typing import Annotated
+
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor, nn
+
+
+class TguConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    history: Annotated[int, Meta(ge=2, le=12)] = 4
+    side: Annotated[int, Meta(ge=32, le=1024, multiple_of=32)] = 256
+    width: Annotated[int, Meta(ge=2, le=128)] = 64  # channels at the top; they double at each level
+    depth: Annotated[int, Meta(ge=1, le=4)] = 4
+    halved: bool = False  # whether the top level works at half the resolution, for a quarter of the cost
+    correlation: bool = True  # False gives the plain U-Net
+
+
+SIZES = {"paper": TguConfig(), "compact": TguConfig(width=16, depth=3, halved=True)}
+
+
+def _block(inputs: int, outputs: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for channels in (inputs, outputs):
+        layers += [nn.Conv2d(channels, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)]
+    return nn.Sequential(*layers)
+
+
+class _Up(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.grow, self.block = nn.ConvTranspose2d(2 * width, width, 2, 2), _block(2 * width, width)
+
+    def forward(self, features: Tensor, skip: Tensor) -> Tensor:
+        return self.block(torch.cat([skip, self.grow(features)], 1))
+
+
+class Correlation(nn.Module):
+    """Pearson's, between each pair of frames, flattened. A constant frame correlates with nothing."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, frames: Tensor) -> Tensor:
+        pixels = frames[:, :, :: self.stride, :: self.stride].float().flatten(2)
+        pixels = pixels - pixels.mean(dim=2, keepdim=True)
+        pixels = pixels / ((pixels * pixels).sum(dim=2, keepdim=True) + 1).sqrt()
+        return (pixels @ pixels.transpose(1, 2)).flatten(1)
+
+
+class Modulation(nn.Module):
+    def __init__(self, history: int, channels: int) -> None:
+        super().__init__()
+        self.scale, self.shift = nn.Linear(history**2, channels), nn.Linear(history**2, channels)
+        for layer, start in ((self.scale, 1), (self.shift, 0)):
+            nn.init.zeros_(layer.weight)
+            nn.init.constant_(layer.bias, start)
+
+    def forward(self, features: Tensor, correlations: Tensor) -> Tensor:
+        spread = (correlations - 1) * 10  # a fixed camera's all lie just under 1
+        return features * self.scale(spread)[:, :, None, None] + self.shift(spread)[:, :, None, None]
+
+
+class TguNet(nn.Module):
+    """From uint8 RGB frames (batch, history, side, side, 3) to the next one (batch, side, side, 3), in 0..255."""
+
+    def __init__(self, config: TguConfig) -> None:
+        super().__init__()
+        self.config = config
+        widths, channels = [config.width * 2**level for level in range(config.depth + 1)], 3 * config.history
+        self.stem = nn.Conv2d(channels, 2 * widths[0], 2, 2) if config.halved else nn.Identity()
+        self.down = nn.ModuleList(
+            _block(*pair) for pair in pairwise([2 * widths[0] if config.halved else channels, *widths])
+        )
+        self.pool = nn.MaxPool2d(2)
+        self.correlation = Correlation(4 if config.halved else 1)
+        self.modulation = Modulation(config.history, widths[-1]) if config.correlation else None
+        self.up = nn.ModuleList(_Up(width) for width in reversed(widths[:-1]))
+        self.head = nn.ConvTranspose2d(widths[0], 3, 2, 2) if config.halved else nn.Conv2d(widths[0], 3, 1)
+        for parameter in self.head.parameters():
+            parameter.data.mul_(0.05)  # so that it starts close to copying the last frame
+
+    def forward(self, frames: Tensor, correlations: Tensor | None = None) -> Tensor:
+        """Training on crops passes the `correlations` of the whole frames."""
+        planes = frames.float().permute(0, 1, 4, 2, 3).flatten(1, 2)
+        last = planes[:, -3:]
+        # Earlier frames go in as their differences from the last, and the output is one too.
+        stacked = torch.cat([(planes[:, :-3] - last.repeat(1, self.config.history - 1, 1, 1)) / 32, last / 128 - 1], 1)
+        features, skips = self.stem(stacked), []
+        for block in self.down[:-1]:
+            skips.append(block(features))
+            features = self.pool(skips[-1])
+        features = self.down[-1](features)
+        if self.modulation:
+            features = self.modulation(features, self.correlation(frames) if correlations is None else correlations)
+        for up in self.up:
+            features = up(features, skips.pop())
+        return (last + 64 * self.head(features).float()).permute(0, 2, 3, 1)

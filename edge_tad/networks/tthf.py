@@ -1,0 +1,136 @@
+"""TTHF: CLIP, a second tower for the difference between two frames, and attention led by the picture and by text.
+
+Attribute names are those of the authors' checkpoint, so that it loads as it is.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import open_clip
+import torch
+from open_clip.modified_resnet import ModifiedResNet
+from open_clip.transformer import VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from edge_tad.errors import ModelError
+
+GENERAL_PROMPTS = ("A traffic anomaly occurred in the scene", "The traffic in this scenario is normal")
+FINE_PROMPTS = (
+    *(
+        f"The {who} vehicle collision with another {what}"
+        for who in ("ego", "non-ego")
+        for what in ("vehicle", "pedestrian", "obstacle")
+    ),
+    *(f"The {who} vehicle out-of-control and leaving the roadway" for who in ("ego", "non-ego")),
+    *(f"the {who} vehicle has an unknown accident" for who in ("ego", "non-ego")),
+    "The vehicle is running normally on the road",
+)
+SHARPNESS = 100.0  # of the softmax over cosines
+_HEADS, _DROPOUT = 8, 0.2
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def normalised(images: Tensor) -> Tensor:
+    """From uint8 RGB (batch, side, side, 3). The constants are ImageNet's, not CLIP's, as in the paper's weights."""
+    mean, std = (torch.tensor(values, device=images.device) * 255 for values in (_IMAGENET_MEAN, _IMAGENET_STD))
+    return ((images.float() - mean) / std).permute(0, 3, 1, 2)
+
+
+def cosines(features: Tensor, prompts: Tensor) -> Tensor:
+    return functional.normalize(features.float(), dim=1) @ functional.normalize(prompts.float(), dim=1).T
+
+
+def attend(query: Tensor, patches: Tensor, keys: nn.Linear, values: nn.Linear, heads: int) -> tuple[Tensor, Tensor]:
+    """Attention for one projected query: the heads' results side by side, and each patch's share.
+
+    The keys' matrix can act on the query, and the values' on the weighted mean of the patches. That is exact, and
+    spares projecting every patch.
+    """
+    width = keys.out_features // heads
+    to_keys, to_values = (layer.weight.view(heads, width, -1) for layer in (keys, values))
+    probes = (query.view(-1, heads, width).transpose(0, 1) @ to_keys).transpose(0, 1)
+    shares = (probes @ patches.transpose(1, 2) / width**0.5).softmax(dim=2)  # the keys' bias cancels
+    gathered = ((shares @ patches).transpose(0, 1) @ to_values.transpose(1, 2)).transpose(0, 1)
+    return gathered.flatten(1) + values.bias, shares.mean(dim=1)
+
+
+class Focus(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.W_Q, self.W_K, self.W_V = (nn.Linear(width, _HEADS * width // 2) for _ in range(3))
+        self.fc = nn.Linear(_HEADS * width // 2, width)
+
+    def forward(self, query: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
+        gathered, shares = attend(self.W_Q(query), patches, self.W_K, self.W_V, _HEADS)
+        return self.fc(gathered), shares
+
+
+class Tthf(nn.Module):
+    def __init__(self, clip: nn.Module, backbone: dict[str, Any]) -> None:
+        """`backbone` is the open_clip config that `clip` was built from."""
+        super().__init__()
+        self.clip: Any = clip
+        self.backbone, visual, width = backbone, self.clip.visual, backbone["embed_dim"]
+        if not isinstance(visual, ModifiedResNet | VisionTransformer) or not hasattr(clip, "text_projection"):
+            raise ModelError("the backbone must be one of open_clip's own ResNets or ViTs, such as RN50 or ViT-B-32")
+        self.side: int = visual.image_size[0]
+        self.encode_hp = copy.deepcopy(visual)
+        patch_width = visual.attnpool.c_proj.in_features if isinstance(visual, ModifiedResNet) else len(visual.proj)
+        self.patch_head = nn.Sequential(nn.Linear(patch_width, width), nn.Dropout(_DROPOUT))
+        self.cattention_f, self.cattention_t = Focus(width), Focus(width)
+        self.fusion = nn.Sequential(nn.Linear(3 * width, width), nn.Dropout(_DROPOUT))
+
+    @classmethod
+    def blank(cls, backbone: dict[str, Any]) -> "Tthf":
+        return cls(open_clip.CLIP(**backbone), backbone)
+
+    def tokens(self, prompts: Sequence[str]) -> Tensor:
+        return open_clip.tokenize(list(prompts), self.clip.context_length).to(self.clip.logit_scale.device)
+
+    def see(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """CLIP's pooled vector (batch, width) and its patches (batch, patches, channels)."""
+        return tower(self.clip.visual, normalised(images))
+
+    def change(self, earlier: Tensor, images: Tensor) -> Tensor:
+        return tower(self.encode_hp, normalised(images) - normalised(earlier))[0]
+
+    def match(self, seen: Tensor, patches: Tensor, change: Tensor, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Cosines with the fine prompts and with the general ones, and the attention that the text leads.
+
+        `seen` and `patches` are means over the two frames. `text` holds the fine prompts, then the general ones.
+        """
+        fine_text, general_text = text[: -len(GENERAL_PROMPTS)], text[-len(GENERAL_PROMPTS) :]
+        fused, patches = seen + change, self.patch_head(patches)
+        fine = cosines(fused, fine_text)
+        by_picture, _ = self.cattention_f(seen, patches)
+        by_text, attention = self.cattention_t((SHARPNESS * fine).softmax(dim=1) @ fine_text, patches)
+        enhanced = self.fusion(torch.cat([by_picture, by_text, fused], dim=1))
+        return fine, cosines(enhanced, general_text), attention
+
+    def forward(self, earlier: Tensor, images: Tensor, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What `match` gives, from two frames 100 ms apart."""
+        with torch.no_grad():
+            seen, patches = (sum(part.chunk(2)) / 2 for part in self.see(torch.cat([earlier, images])))
+        return self.match(seen, patches, self.change(earlier, images), text)  # type: ignore[arg-type]
+
+
+def anomaly_score(fine: Tensor, general: Tensor) -> Tensor:
+    """From cosines. The last prompt of each set describes normal driving."""
+    return 1 - ((SHARPNESS * fine).softmax(dim=1)[:, -1] + (SHARPNESS * general).softmax(dim=1)[:, -1]) / 2
+
+
+def tower(visual: Any, planes: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(visual, VisionTransformer):
+        found = visual.forward_intermediates(planes, indices=1, normalize_intermediates=True, output_fmt="NLC")
+        return found["image_features"], found["image_intermediates"][0]
+    maps = visual.layer4(visual.layer3(visual.layer2(visual.layer1(visual.stem(planes)))))
+    patches = maps.flatten(2).transpose(1, 2)
+    return _pooled(visual.attnpool, patches), patches
+
+
+def _pooled(pool: Any, patches: Tensor) -> Tensor:
+    """CLIP's attention pool keeps only its first token's output, so it too has a single query."""
+    tokens = torch.cat([patches.mean(dim=1, keepdim=True), patches], dim=1) + pool.positional_embedding
+    return pool.c_proj(attend(pool.q_proj(tokens[:, 0]), tokens, pool.k_proj, pool.v_proj, pool.num_heads)[0])

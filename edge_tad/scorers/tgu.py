@@ -1,0 +1,80 @@
+"""TGU-Net: scores a fixed camera's frames by how badly a U-Net predicts the road users in them."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.backends.contract import Backend, Runner
+from edge_tad.bundle.manifest import Manifest
+from edge_tad.bundle.reading import Bundle
+from edge_tad.road_users.boxes import Finder, RoadUsers
+from edge_tad.scorers.contract import Evidence, ScorerFactory
+from edge_tad.scorers.finders import load_finders
+from edge_tad.scorers.masked_psnr import HIGHEST_DB, masked_error
+from edge_tad.stopwatch import Stopwatch
+from edge_tad.video.frame import HEIGHT, WIDTH, Frame
+
+_SURE = 0.25  # the least score of a box in the mask
+_SMOOTHED_FRAMES = 3  # a median of these, so that one dropped or repeated frame is no accident
+
+
+def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
+    manifest, predictor = bundle.manifest, bundle.load("predictor", backend)
+    asked = manifest.preprocessing
+    if manifest.psnr_over is None or predictor.inputs[0].shape[1:] != (asked.history, asked.width, asked.width, 3):
+        raise bundle.error("its preprocessing and psnr_over do not describe its predictor")
+    if manifest.psnr_over == "unmasked" and yolo:
+        raise bundle.error("it was fitted with no mask, so it has no use for an object detector")
+    finders = None if manifest.psnr_over == "unmasked" else load_finders(bundle, backend, yolo, traffic_lights=True)
+    return partial(TguScorer, manifest, predictor, finders)
+
+
+def mask_boxes(found: RoadUsers, side: int) -> Array:
+    """From the canvas to whole pixels of the predicted frame."""
+    boxes = found.boxes_xyxy[found.scores >= _SURE] * side / [WIDTH, HEIGHT, WIDTH, HEIGHT]
+    return np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).clip(0, side).astype(np.int32)
+
+
+class TguScorer:
+    def __init__(
+        self, manifest: Manifest, predictor: Runner, finders: Callable[[], Finder] | None, stopwatch: Stopwatch
+    ) -> None:
+        self._predictor, self._stopwatch = predictor, stopwatch
+        self._over, self._side = manifest.psnr_over, manifest.preprocessing.width
+        self._finder = finders() if finders else None
+        self._earlier: deque[Array] = deque(maxlen=manifest.preprocessing.history)
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_SMOOTHED_FRAMES)
+
+    def step(self, frame: Frame) -> Evidence | None:
+        true, earlier = frame.squashed_rgb(self._side), list(self._earlier)
+        self._earlier.append(true)
+        self._stopwatch.lap("resize")
+        if self._finder:
+            boxes = mask_boxes(self._finder.find(frame), self._side)
+            self._stopwatch.lap("road users")
+        else:
+            boxes = np.array([[0, 0, self._side, self._side]])
+        if len(earlier) != self._earlier.maxlen:
+            return None
+        psnr_db, worst = self._psnr(np.stack(earlier), true, boxes) if len(boxes) else (HIGHEST_DB, None)
+        self._recent.append((-psnr_db, frame.time_s))
+        strength = sorted(value for value, _ in self._recent)[(len(self._recent) - 1) // 2]
+        box = None if worst is None else frame.in_picture(worst * [WIDTH, HEIGHT, WIDTH, HEIGHT] / self._side)
+        return Evidence(strength, self._recent[0][1], box, "unexpected motion", -psnr_db)
+
+    def _psnr(self, earlier: Array, true: Array, boxes_xyxy: Array) -> tuple[float, Array | None]:
+        """Also gives the box that was predicted worst."""
+        predicted = self._predictor.run(earlier[None])[0][0]
+        self._stopwatch.lap("predictor")
+        together, each = masked_error(predicted, true, boxes_xyxy)
+        self._stopwatch.lap("masked PSNR")
+        worst = min(range(len(each)), key=lambda index: each[index].psnr_db)
+        if self._over == "frame":
+            psnr_db = together.spread_over(true.size)
+        else:
+            psnr_db = (each[worst] if self._over == "box" else together).psnr_db
+        return psnr_db, boxes_xyxy[worst] if self._finder else None

@@ -1,0 +1,115 @@
+"""Trains TGU-Net's predictor on stored frames."""
+
+import copy
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from edge_tad.arrays import Array
+from edge_tad.errors import ModelError, VideoError
+from edge_tad.networks.tgu import TguConfig, TguNet
+from edge_tad.progress import OnProgress
+from edge_tad.training.devices import fastest_precision
+from edge_tad.training.frame_store import FrameStore
+from edge_tad.training.resume import Progressing
+from edge_tad.training.tgu_loss import prediction_loss
+
+_VALIDATION_RUNS = 24
+_PATIENCE = 10  # epochs without a better loss on the held-out frames
+_CROPS_A_RUN = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: int
+    steps: int | None  # in an epoch; None is one pass over the frames
+    batch: int
+    crop: int | None  # None trains on whole frames
+    rate: float
+    decay: float  # of the rate, every two epochs
+    ssim_weight: float
+
+
+RECIPES = {
+    "paper": Recipe(epochs=100, steps=None, batch=20, crop=None, rate=0.01, decay=0.9, ssim_weight=1.0),
+    # Crops around motion spend a CPU's time where the error is.
+    "compact": Recipe(epochs=20, steps=150, batch=16, crop=64, rate=0.004, decay=0.72, ssim_weight=0.02),
+}
+
+
+def runs_in(store: FrameStore, history: int, held_out: bool) -> Array:
+    """The frames that have `history` others before them."""
+    return (
+        np.flatnonzero((store.rows[:, 0] == held_out) & (store.rows[:, 1] >= history))
+        if len(store.rows)
+        else store.rows
+    )
+
+
+def train_tgu(
+    store: FrameStore, config: TguConfig, recipe: Recipe, device: torch.device, state: Path, on_progress: OnProgress
+) -> TguNet:
+    """The network of the epoch that predicted the held-out frames best."""
+    training, held_out = (runs_in(store, config.history, flag) for flag in (False, True))
+    if min(len(training), len(held_out)) < 2 * config.history:
+        raise VideoError("too little of the video shows a clear, moving picture to fit on")
+    checks = [store.run(last, config.history + 1) for last in held_out[:: -(-len(held_out) // _VALIDATION_RUNS)]]
+    torch.manual_seed(0)
+    network = TguNet(config).to(device).to(memory_format=torch.channels_last)
+    optimiser = torch.optim.Adam(network.parameters(), recipe.rate)
+    run, steps = Progressing(state, network, optimiser), recipe.steps or -(-len(training) // recipe.batch)
+    for epoch in range(run.step, recipe.epochs):
+        if epoch - run.notes.get("best_epoch", 0) > _PATIENCE:
+            break
+        random = np.random.default_rng(epoch)
+        optimiser.param_groups[0]["lr"] = recipe.rate * recipe.decay ** (epoch // 2)
+        network.train()
+        for step in range(steps):
+            frames, correlations = _batch(store, training, network, recipe, random, device)
+            with fastest_precision(device):
+                predicted = network(frames[:, :-1], correlations)
+            optimiser.zero_grad()
+            torch.autograd.backward(prediction_loss(predicted, frames[:, -1], recipe.ssim_weight))
+            optimiser.step()
+            on_progress("Training", (epoch + (step + 1) / steps) / recipe.epochs)
+        if (loss := _loss_on(checks, network, recipe, device)) < run.notes.get("best_loss", math.inf):
+            run.notes = {"best_loss": loss, "best_epoch": epoch, "best": copy.deepcopy(network.state_dict())}
+        run.save(epoch + 1)
+    if not run.notes:
+        raise ModelError("training diverged: the loss is not a number")
+    network.load_state_dict(run.notes["best"])
+    return network.cpu().eval()
+
+
+def _batch(
+    store: FrameStore, lasts: Array, network: TguNet, recipe: Recipe, random: np.random.Generator, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    crops = _CROPS_A_RUN if recipe.crop and recipe.crop < network.config.side else 1
+    runs = np.stack(
+        [store.run(last, network.config.history + 1) for last in random.choice(lasts, recipe.batch // crops)]
+    )
+    correlations = network.correlation(torch.from_numpy(runs[:, :-1]).to(device)).repeat_interleave(crops, dim=0)
+    if recipe.crop and crops > 1:
+        runs = np.stack([crop for run in runs for crop in _crops(run, recipe.crop, random)])
+    return torch.from_numpy(runs).to(device), correlations
+
+
+def _crops(run: Array, side: int, random: np.random.Generator) -> list[Array]:
+    cells = run.shape[1] // 16
+    motion = cv2.resize(cv2.absdiff(run[-1], run[-2]), (cells, cells), interpolation=cv2.INTER_AREA).sum(axis=2).ravel()
+    chances = motion + 0.2 * motion.mean() + 1e-3
+    centres = np.column_stack(np.divmod(random.choice(cells**2, _CROPS_A_RUN, p=chances / chances.sum()), cells)) * 16
+    corners = np.clip(centres + random.integers(-16, 32, centres.shape) - side // 2, 0, run.shape[1] - side)
+    return [run[:, top : top + side, left : left + side] for top, left in corners]
+
+
+def _loss_on(runs: list[Array], network: TguNet, recipe: Recipe, device: torch.device) -> float:
+    network.eval()
+    with torch.no_grad():
+        batches = (torch.from_numpy(run[None]).to(device) for run in runs)
+        return sum(prediction_loss(network(run[:, :-1]), run[:, -1], recipe.ssim_weight).item() for run in batches)

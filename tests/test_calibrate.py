@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from edge_tad.alerts.calibrating import calibrated
+from edge_tad.alerts.rates import alert_times
+from edge_tad.bundle.manifest import Calibration
+from edge_tad.bundle.reading import Bundle
+
+STRICT = Calibration(0, 50, 60, 70, "earlier")
+
+
+def noise(seed, hours):
+    count = round(hours * 36000)
+    return np.arange(count) / 10, np.random.default_rng(seed).exponential(1, count)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_enough_video_gives_the_rate_that_was_asked_for(seed):
+    found = calibrated([noise(seed, 2)], 240, STRICT)
+    assert found.supported
+    assert len(alert_times(noise(seed, 2), found.calibration.low)) == 20
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_short_video_gives_an_estimate_that_never_loosens_the_earlier_threshold(seed):
+    found = calibrated([noise(seed, 0.5)], 4, None)
+    assert not found.supported and found.hours_needed == 18
+    assert found.calibration.low == pytest.approx(np.log(864000 / 4), abs=2)
+    assert calibrated([noise(seed, 0.5)], 4, STRICT).calibration == STRICT
+
+
+def test_constant_strengths_still_give_levels_in_order():
+    assert calibrated([(np.arange(100) / 10, np.full(100, -12.0))], 1e6, None).calibration.low > -12
+
+
+def test_calibrate_needs_no_torch_and_quietens_the_video_that_it_was_given(command, clips, tmp_path):
+    program = "import sys; sys.modules.update(torch=None, onnx=None)\nfrom edge_tad.cli.app import main; main()"
+    video, out = clips / "drive_crash.mp4", tmp_path / "bumpy"
+    arguments = ["calibrate", video, "--false-alarms-per-day", "2", "--out", out]
+    ran = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True)
+    assert "too short to support" in ran.stderr and "36 hours" in ran.stderr
+    assert Bundle(out).manifest.graphs == Bundle("dashcam").manifest.graphs
+    assert command("scan", video, "--model", out, "--json").records("accident") == []
+    assert command(*arguments, "--model", out).status == 0  # in place
+
+    ran = subprocess.run([sys.executable, "-c", program, "fit", video, "--out", out], capture_output=True, text=True)
+    assert ran.returncode == 1 and 'pip install ".[train]"' in ran.stderr and "Traceback" not in ran.stderr
+
+
+def test_a_bad_file_is_named_and_nothing_is_written(command, clips, tmp_path):
+    (tmp_path / "empty.mp4").touch()
+    options = ["--model", "dashcam", "--false-alarms-per-day", 2, "--out", tmp_path / "out"]
+    ran = command("calibrate", clips / "drive_calm.mp4", tmp_path / "empty.mp4", *options)
+    assert ran.status == 1 and "empty.mp4: the file is empty" in ran.err
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,212 @@
+"""TGU-Net from video to scores, at a tiny size."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import onnx
+import pytest
+import torch
+from filming import encode, feed, junction
+
+from edge_tad import Detector, ModelError
+from edge_tad.bundle.reading import Bundle
+from edge_tad.export import parts
+from edge_tad.networks.checkpoints import read_checkpoint
+from edge_tad.networks.tgu import SIZES, Correlation, TguConfig, TguNet
+from edge_tad.scorers.masked_psnr import HIGHEST_DB, masked_error
+from edge_tad.training import tgu
+from edge_tad.training.tgu_loss import ssim
+from edge_tad.video.file import VideoFile
+from edge_tad.video.usable import usable_frames
+
+TINY = ["--side", "64", "--epochs", "2"]
+
+
+@pytest.fixture(scope="module")
+def normal(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("normal")
+    for name in "abc":
+        encode(folder / f"{name}.mp4", junction(False)[:90], options={"crf": str(ord(name) - 78)})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def short_epochs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(tgu.RECIPES, "compact", replace(tgu.RECIPES["compact"], steps=25, crop=32))
+        yield
+
+
+@pytest.fixture(scope="module")
+def fitted(command, normal, short_epochs):
+    """With no mask, so that PyTorch alone can say what each frame should score."""
+    ran = command("fit", normal, "--out", normal.parent / "tgu", "--no-mask", *TINY)
+    assert ran.status == 0, ran.err
+    assert "Training: 100%" in ran.err and "too short to support" in ran.err
+    return normal.parent / "tgu"
+
+
+def network_of(bundle):
+    checkpoint = read_checkpoint(bundle, "tgu")
+    network = TguNet(msgspec.convert(checkpoint.header.config["network"], TguConfig))
+    network.load_state_dict(checkpoint.weights)
+    return network.eval()
+
+
+def psnr(first, second):
+    return 10 * np.log10(255**2 / np.mean((np.float64(first) - second) ** 2))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.001), ("fp16", 0.01), ("int8", 0.5)])
+@pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
+def test_scores_from_video_match_pytorch(command, fitted, clips, tmp_path, precision, tolerance, backend):
+    assert command("export", "tgu", fitted, "--out", tmp_path / "out", "--precision", precision).status == 0
+    video, stream = VideoFile(clips / "junction_crash.mp4"), Detector.load(tmp_path / "out", backend).stream()
+    found = [raw for shot in video.read() if (raw := stream.see(shot.picture, shot.time_ns).raw) is not None]
+    frames, network = [frame.squashed_rgb(64) for frame, _ in usable_frames(video.read(), "fixed")], network_of(fitted)
+    runs = np.stack([frames[last - 4 : last] for last in range(4, len(frames))])
+    predicted = parts.in_torch(network, [runs])[0]
+    wanted = [-psnr(guess, true) for guess, true in zip(predicted, frames[4:], strict=True)]
+    np.testing.assert_allclose(found, wanted, atol=tolerance)
+    assert np.sum((predicted - frames[4:]) ** 2) < np.sum((runs[:, -1] - np.float64(frames[4:])) ** 2)
+    assert Bundle(tmp_path / "out").manifest.calibration == Bundle(fitted).manifest.calibration
+
+
+def test_the_graph_takes_pixels_in_a_batch_of_any_size(fitted):
+    (port,) = onnx.load(fitted / "predictor.onnx").graph.input
+    assert port.type.tensor_type.elem_type == onnx.TensorProto.UINT8
+    bundle = Bundle(fitted)
+    (frames,), (wanted,) = bundle.reference("predictor")
+    from edge_tad.backends.choice import choose_backend
+
+    (found,) = bundle.load("predictor", choose_backend(), batch=None).run(np.concatenate([frames[:, ::-1], frames]))
+    np.testing.assert_allclose(found[1:], wanted, atol=0.01)
+
+
+def test_a_masked_fit_without_correlation_runs_through_each_command(command, normal, clips, short_epochs, tmp_path):
+    out = tmp_path / "plain"
+    assert command("fit", normal, "--out", out, "--no-correlation", "--psnr-over", "mask", *TINY).status == 0
+    assert network_of(out).modulation is None
+    assert [path.name for path in tmp_path.iterdir()] == ["plain"]
+    (summary,) = command("scan", clips / "junction_calm.mp4", "--model", out, "--json").records()
+    assert summary["judged_s"] > 10
+    assert (
+        "masked PSNR" in command("bench", clips / "junction_calm.mp4", "--model", out, "--json").records()[0]["stages"]
+    )
+    empty = [
+        np.clip(np.random.default_rng(i).normal(0, 2, (90, 160, 3)) + np.arange(160)[:, None], 0, 255) for i in range(9)
+    ]
+    nothing = feed(Detector.load(out).stream(), np.uint8(empty))[-1]
+    assert (nothing.valid, nothing.raw) == (True, -HIGHEST_DB) and nothing.score < 0.1
+
+
+def test_a_killed_fit_resumes_and_ends_with_the_same_weights(normal, fitted, command, tmp_path):
+    program = (
+        "import os, dataclasses; from edge_tad.training import tgu, resume; from edge_tad.cli.app import main\n"
+        "tgu.RECIPES['compact'] = dataclasses.replace(tgu.RECIPES['compact'], steps=25, crop=32)\n"
+        "save = resume.Progressing.save\n"
+        "resume.Progressing.save = lambda *arguments: (save(*arguments), os.kill(os.getpid(), 9))\n"
+        "main()"
+    )
+    arguments = ["fit", normal, "--out", tmp_path / "out", "--no-mask", *TINY]
+    assert (
+        subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True).returncode == -signal.SIGKILL
+    )
+    ran = command(*arguments)
+    assert ran.err.startswith("Training: 52%")
+    resumed, whole = (read_checkpoint(bundle, "tgu").weights for bundle in (tmp_path / "out", fitted))
+    torch.testing.assert_close(resumed, whole, atol=5e-3, rtol=0.05)
+
+
+def test_an_export_that_drifts_is_not_written(command, fitted, tmp_path, monkeypatch):
+    def wrong(network, *rest):
+        network.head.bias.data += 0.01
+        graph = right(network, *rest)
+        network.head.bias.data -= 0.01
+        return graph
+
+    right = parts.to_onnx
+    monkeypatch.setattr(parts, "to_onnx", wrong)
+    ran = command("export", "tgu", fitted, "--out", tmp_path / "out")
+    assert (ran.status, list(tmp_path.iterdir())) == (1, [])
+    assert "drifts from PyTorch" in ran.err
+
+
+def test_an_untrained_bundle_is_accepted_by_bench_alone(command, clips, tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "compact", TguConfig(side=32, width=2, depth=1))
+    video, out = clips / "junction_calm.mp4", tmp_path / "untrained"
+    assert command("export", "tgu", "--out", out).status == 0
+    assert command("bench", video, "--model", out, "--deadline-ms", "1e6").status == 0
+    (tmp_path / "labels.csv").write_text(f"file,camera,kind,scene\n{video},fixed,normal,a\n")
+    others = [
+        ["scan", video],
+        ["eval", tmp_path / "labels.csv"],
+        ["calibrate", video, "--false-alarms-per-day", 1, "--out", out],
+    ]
+    for arguments in others:
+        ran = command(*arguments, "--model", out)
+        assert ran.status == 1 and "untrained" in ran.err
+    with pytest.raises(ModelError, match="untrained"):
+        Detector.load(out)
+
+
+def test_fit_refuses_too_little_video_and_a_folder_that_is_not_a_bundle(command, clips, normal, tmp_path):
+    ran = command("fit", clips / "junction_calm.mp4", "--out", tmp_path / "out")
+    assert ran.status == 1 and "11 s of video" in ran.err
+    (tmp_path / "thesis.tex").write_text("mine")
+    ran = command("fit", normal, "--out", tmp_path)
+    assert ran.status == 1 and "not a bundle" in ran.err
+
+
+def test_a_bundle_whose_manifest_does_not_describe_its_graph_is_refused(fitted, tmp_path):
+    copy = shutil.copytree(fitted, tmp_path / "copy")
+    manifest = json.loads((copy / "bundle.json").read_text())
+    manifest["preprocessing"]["history"] = 3
+    (copy / "bundle.json").write_text(json.dumps(manifest))
+    with pytest.raises(ModelError, match="do not describe"):
+        Detector.load(copy)
+
+
+def test_the_papers_size_has_its_bottleneck_and_31_million_weights():
+    with torch.device("meta"):
+        network = TguNet(SIZES["paper"])
+    assert network.modulation.scale.weight.shape == (1024, 16)
+    assert sum(weights.numel() for weights in network.parameters()) == pytest.approx(31.07e6, rel=0.002)
+
+
+def test_the_correlation_is_pearsons_and_zero_for_a_constant_frame():
+    frames = np.random.default_rng(0).integers(0, 128, (4, 16, 16, 3)).cumsum(axis=0) // 2
+    frames[3] = 7
+    found = Correlation(1)(torch.tensor(frames[None], dtype=torch.uint8)).view(4, 4).numpy()
+    np.testing.assert_allclose(found[:3, :3], np.corrcoef(frames[:3].reshape(3, -1)), atol=1e-4)
+    assert not found[3].any()
+
+
+def test_ssim_follows_its_formula():
+    first, second = np.random.default_rng(0).random((2, 7, 7))
+    (var_a, cov), (_, var_b) = np.cov(first.ravel(), second.ravel(), bias=True)
+    luminance = (2 * first.mean() * second.mean() + 1e-4) / (first.mean() ** 2 + second.mean() ** 2 + 1e-4)
+    found = ssim(torch.tensor(first)[None, None], torch.tensor(second)[None, None])
+    assert found.item() == pytest.approx(luminance * (2 * cov + 9e-4) / (var_a + var_b + 9e-4))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_masked_psnr_counts_each_pixel_in_a_box_once(seed):
+    random = np.random.default_rng(seed)
+    true, predicted = random.integers(0, 256, (40, 40, 3), np.uint8), np.float32(random.uniform(0, 255, (40, 40, 3)))
+    corners = random.integers(-5, 30, (4, 2))
+    boxes, (rows, columns) = np.hstack([corners, corners + random.integers(6, 25, (4, 2))]), np.mgrid[:40, :40]
+    inside = [(columns >= x0) & (columns < x1) & (rows >= y0) & (rows < y1) for x0, y0, x1, y1 in boxes]
+    mask = np.any(inside, axis=0)
+    together, each = masked_error(predicted, true, boxes)
+    assert together.psnr_db == pytest.approx(psnr(predicted[mask], true[mask]))
+    assert together.spread_over(true.size) == pytest.approx(psnr(predicted * mask[..., None], true * mask[..., None]))
+    assert [error.psnr_db for error in each] == pytest.approx([psnr(predicted[box], true[box]) for box in inside])
+    assert masked_error(np.float32(true), true, boxes)[0].psnr_db == HIGHEST_DB
+    assert masked_error(predicted, true, boxes[:0])[0].psnr_db == HIGHEST_DB
