@@ -10,12 +10,13 @@ import pytest
 import torch
 from filming import drive, encode, ended, feed
 from PIL import Image
+from safetensors.torch import save_file
 from torch.nn import functional
 
 from edge_tad import Detector, ModelError
 from edge_tad.bundle.reading import Bundle
 from edge_tad.export.tthf import read_prompts
-from edge_tad.networks.backbones import backbone_config, import_tthf
+from edge_tad.networks.backbones import backbone_config, import_tthf, pretrained_tthf
 from edge_tad.networks.checkpoints import read_checkpoint
 from edge_tad.networks.tthf import FINE_PROMPTS, GENERAL_PROMPTS, Tthf
 from edge_tad.progress import silently
@@ -45,11 +46,28 @@ def labelled(tmp_path_factory):
     (folder / "manifest.csv").write_text("\n".join([*rows, "gone.mp4,dashcam,normal,9,,,,,"]))
     for kind in BACKBONES:
         (folder / f"{kind}.json").write_text(json.dumps(config(kind)))
+        torch.manual_seed(0)
+        weights = open_clip.CLIP(**config(kind)).state_dict()
+        # As in a trained CLIP, the prompts lie close together. Far apart, they would pin every score to 0, 0.5 or 1.
+        weights["ln_final.weight"] *= 0.2
+        weights["ln_final.bias"] += 1
+        for name in [name for name in weights if name.endswith(("positional_embedding", "_proj.bias"))]:
+            weights[name] *= 0.1  # or they would drown what the towers see
+        save_file(weights, folder / f"{kind}.safetensors")
     return folder
 
 
 def train(command, labelled, out, kind, recipe):
-    options = ["--backbone", labelled / f"{kind}.json", "--pretrained", "none", "--epochs", 2, "--batch", 16]
+    options = [
+        "--backbone",
+        labelled / f"{kind}.json",
+        "--pretrained",
+        labelled / f"{kind}.safetensors",
+        "--epochs",
+        2,
+        "--batch",
+        16,
+    ]
     ran = command("train", labelled / "manifest.csv", "--out", out, "--recipe", recipe, *options)
     assert ran.status == 0, ran.err
     assert "1 of its 4 clips are missing" in ran.err
@@ -100,20 +118,23 @@ def raw_scores(bundle, frames, backend="auto"):
     return [result.raw for result in feed(Detector.load(bundle, backend).stream(), frames)[1:]]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.001), ("fp16", 0.01), ("int8", 0.15)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.001), ("fp16", 0.01), ("int8", 0.05)])
 def test_scores_from_video_match_the_published_method(command, trained, tmp_path, precision, tolerance):
     ran = command("export", "tthf", trained, "--out", tmp_path / "out", "--precision", precision)
     assert ran.status == 0, ran.err
     assert list(Bundle(tmp_path / "out").manifest.graphs) == ["image_encoder", "temporal", "text_encoder"]
-    wanted = published_scores(network_of(trained), drive()[:40])
-    assert np.ptp(wanted) > 0.01
+    tints = np.random.default_rng(0).uniform(0.6, 1, (30, 1, 1, 3))  # which even a tiny tower notices
+    frames = np.uint8(drive()[:30] * tints)
+    wanted = published_scores(network_of(trained), frames)
+    assert np.ptp(wanted) > 0.03
     for backend in ("openvino", "onnxruntime"):
-        np.testing.assert_allclose(raw_scores(tmp_path / "out", drive()[:40], backend), wanted, atol=tolerance)
+        np.testing.assert_allclose(raw_scores(tmp_path / "out", frames, backend), wanted, atol=tolerance)
 
 
-def test_the_papers_recipe_trains_all_but_the_image_encoder(trained):
+def test_the_papers_recipe_trains_all_but_the_image_encoder(labelled, trained):
     torch.manual_seed(0)
-    before, after = dict(Tthf.blank(config("resnet")).named_parameters()), network_of(trained).named_parameters()
+    start = pretrained_tthf(str(labelled / "resnet.json"), str(labelled / "resnet.safetensors"))
+    before, after = dict(start.named_parameters()), network_of(trained).named_parameters()
     changed = {".".join(name.split(".")[:2]) for name, weights in after if not torch.equal(weights, before[name])}
     assert {"clip.transformer", "encode_hp.conv1", "patch_head.0", "cattention_t.W_Q", "fusion.0"} <= changed
     assert "clip.visual" not in changed

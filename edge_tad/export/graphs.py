@@ -14,6 +14,7 @@ import torch
 from edge_tad.arrays import Array
 from edge_tad.backends import onnxruntime_cpu  # noqa: F401  # turns ONNX Runtime's telemetry off before its import
 from edge_tad.bundle.manifest import Precision
+from edge_tad.export.half import to_fp16
 
 Inputs = Sequence[Array]
 _OPSET = 17
@@ -46,16 +47,9 @@ def narrowed(graph: bytes, precision: Precision, examples: Sequence[Inputs], may
     model = onnx.load_from_string(graph)
     exact = [node.name for node in model.graph.node if not may(node.name)]
     with _quiet():
-        return _to_fp16(model, exact) if precision == "fp16" else _to_int8(model, exact, examples)
-
-
-def _to_fp16(model: onnx.ModelProto, exact: list[str]) -> bytes:
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    converted = OnnxModel(convert_float_to_float16(model, keep_io_types=True, node_block_list=exact))
-    converted.topological_sort()
-    return converted.model.SerializeToString()
+        return (
+            to_fp16(model, set(exact)).SerializeToString() if precision == "fp16" else _to_int8(model, exact, examples)
+        )
 
 
 def _to_int8(model: onnx.ModelProto, exact: list[str], examples: Sequence[Inputs]) -> bytes:

@@ -63,8 +63,9 @@ def export_part(
     """`examples` calibrate INT8. `reference` is stored in the bundle, so it should be drawn and not filmed."""
     onnx = narrowed(to_onnx(network, reference, *names), precision, examples, may_narrow)
     runner = choose_backend().load(onnx)
-    outputs = runner.run(*reference)
-    if precision != "int8":  # whose ranges suit the real frames alone, and which its caller checks on those
-        error = drift(outputs, in_torch(network, reference))
-        Agreement("the relative error", error, _TOLERANCES[precision], 1).enforce(precision)
+    # INT8's ranges suit real frames and not the drawn one, so there it is its own reference.
+    outputs = runner.run(*reference) if precision == "int8" else in_torch(network, reference)
+    for name, each in (("", runner), (" on ONNX Runtime", choose_backend("onnxruntime").load(onnx))):
+        error = drift(each.run(*reference), outputs)
+        Agreement(f"the relative error{name}", error, _TOLERANCES[precision], 1).enforce(precision)
     return Part(NewGraph(onnx, reference, outputs, _TOLERANCES[precision], precision, licence), runner)
