@@ -68,7 +68,11 @@ def main(fixed: Path, dashcam: Path, minutes: int = 2) -> None:
                     f"{camera}, {length_s} s of 1080p: decoding {decode_s:.1f} s, scan {scan_s:.1f} s, "
                     f"{decode_s / scan_s:.0%} of its speed, {memory:.0f} MB"
                 )
-            print("{}, one 1080p BGR frame: median {:.1f} ms, 99th percentile {:.1f} ms".format(camera, *sdk_ms(camera, short)))
+            print(
+                "{}, one 1080p BGR frame: median {:.1f} ms, 99th percentile {:.1f} ms".format(
+                    camera, *sdk_ms(camera, short)
+                )
+            )
 
 
 if __name__ == "__main__":

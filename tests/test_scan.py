@@ -35,6 +35,11 @@ def test_scan_gives_what_the_sdk_gives_on_every_decoded_frame(command, dashcam, 
     assert (found["alert_s"], found["confidence"]) == pytest.approx((wanted.alert_s, wanted.confidence), abs=1e-3)
 
 
+def test_letting_scan_tell_the_camera_changes_no_event(command, tmp_path):
+    path = encode(tmp_path / "large.mp4", [cv2.resize(image, (1024, 576)) for image in junction()])
+    assert command("scan", path, "--json").out == command("scan", path, "--json", "--camera", "fixed").out
+
+
 def test_the_table_shows_a_files_name_as_plain_text(command, clips, tmp_path):
     shutil.copy(clips / "drive_crash.mp4", path := tmp_path / "[red]x\x1b[2J\n%d.MP4")
     shown = command("scan", path).out

@@ -67,7 +67,7 @@ def _trace(clip: Clip, models: Models, fps: float) -> Trace:
     recording, stream = open_recording(clip.path, fps), models.detector(clip.camera).stream()
     framer, last = Framer(), None
     rows, alerts_s = [], []
-    for item in play(recording, stream):
+    for item in play(recording.read(), stream):
         if isinstance(item, Damage) or not item[1].sampled:
             continue
         shot, result = item

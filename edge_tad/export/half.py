@@ -28,7 +28,7 @@ def to_fp16(model: onnx.ModelProto, exact: set[str]) -> onnx.ModelProto:
             made[half].add(name)
             if name in weights:
                 graph.initializer.append(
-                    numpy_helper.from_array(np.float16(numpy_helper.to_array(weights[name])), twin)
+                    numpy_helper.from_array(numpy_helper.to_array(weights[name]).astype(np.float16), twin)
                 )
             else:
                 source, target, kind = (name, twin, TensorProto.FLOAT16) if half else (twin, name, TensorProto.FLOAT)

@@ -1,7 +1,7 @@
 """Scans one recording from end to end."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +15,10 @@ from edge_tad.video.finding import open_recording
 from edge_tad.video.folder import DEFAULT_FPS
 from edge_tad.video.lookout import LONGEST_STEP_S
 from edge_tad.video.mount import guess_camera
+from edge_tad.video.previewed import Previewed
 from edge_tad.video.recording import Damage, Recording, Shot
 
+Played = Iterator[tuple[Shot, Result] | Damage]
 _PICTURES_AHEAD = 4
 _ONE_DAMAGE_S = 2.0  # faults this close together are reported as one
 _MOST_CAUSES = 3
@@ -34,19 +36,21 @@ def scan_path(
     origin = Origin(str(path))
     try:
         recording = open_recording(path, fps)
-        camera = models.only_camera or (guess_camera(recording) if camera == "auto" else camera)
+        camera, source = models.only_camera or camera, Previewed(recording)
+        if camera == "auto":  # only the built-in detectors are chosen from, and only YOLO needs colour
+            camera = guess_camera(recording, None if models.yolo else source.preview())
         stream = models.detector(camera).stream(origin.source)
-        yield from _events(recording, stream, origin, camera, on_progress)
+        yield from _events(recording, play(source.read(), stream), stream, origin, camera, on_progress)
     except VideoError as error:
         yield origin.event("error", 0.0, 0.0, 0.0, label=str(error))
 
 
 def play(
-    recording: Recording, stream: Stream, includes: Callable[[float], bool] = lambda time_s: True
-) -> Iterator[tuple[Shot, Result] | Damage]:
+    items: Generator[Shot | Damage, None, None], stream: Stream, includes: Callable[[float], bool] = lambda time_s: True
+) -> Played:
     """Decodes on one thread and scores on this one, the pictures at the times that `includes` takes."""
-    with closing(ahead(recording.read(), _PICTURES_AHEAD)) as items:
-        for item in items:
+    with closing(ahead(items, _PICTURES_AHEAD)) as decoded:
+        for item in decoded:
             if isinstance(item, Damage):
                 yield item
             elif includes(item.time_ns / 1e9):
@@ -54,13 +58,18 @@ def play(
 
 
 def _events(
-    recording: Recording, stream: Stream, origin: Origin, camera: str, on_progress: Callable[[float], None]
+    recording: Recording,
+    played: Played,
+    stream: Stream,
+    origin: Origin,
+    camera: str,
+    on_progress: Callable[[float], None],
 ) -> Iterator[Event]:
     counts, end_s, samples = Counter[str](), 0.0, 0
     damage: Event | None = None
     failure = None
     try:
-        for item in play(recording, stream):
+        for item in played:
             if isinstance(item, Damage):
                 time_s = item.time_ns / 1e9
                 if damage and time_s - (damage.end_s or 0) > _ONE_DAMAGE_S:

@@ -13,7 +13,7 @@ from av.container import InputContainer
 from edge_tad.arrays import Array
 from edge_tad.errors import VideoError
 from edge_tad.video.decoded import DecodedPicture
-from edge_tad.video.picture import Picture, size_problem
+from edge_tad.video.picture import size_problem
 from edge_tad.video.recording import Damage, Shot
 from edge_tad.video.sampling import slot
 from edge_tad.video.timeline import Timeline
@@ -24,7 +24,6 @@ else:
     Packet = av.Packet
 
 _TS_PACKET_BYTES = {".ts": 188, ".mts": 192, ".m2ts": 192}
-_ENOUGH_KEY_FRAMES = 4  # to glimpse a file by; with fewer, its opening is decoded too
 _STEADY_PACKETS = 12
 _MISSING_END_S = 1.0  # a header may promise this much more than the last picture's time
 
@@ -66,28 +65,14 @@ class VideoFile:
         if self._cut_short(timeline.now_ns / 1e9):
             yield Damage(timeline.now_ns, "the file is cut short")
 
-    def glimpses(self, count: int, apart_s: float) -> Generator[Picture, None, None]:
+    def glimpses(self, count: int, apart_s: float) -> Generator[Shot, None, None]:
         with self._open() as (container, stream):
             keys = _spread_key_frames(container, stream, max(apart_s, (self.duration_s or 0) / count), count)
-            if len(keys) < _ENOUGH_KEY_FRAMES:
-                opening_s = (_ENOUGH_KEY_FRAMES + 1) * apart_s
-                yield from self._opening(apart_s, opening_s)
-                first_ns = _stamp_ns(keys[0], stream) or 0 if keys else 0
-                keys = [
-                    key for key in keys if (_stamp_ns(key, stream) or 0) - first_ns > (opening_s + apart_s / 2) * 1e9
-                ]
             for key in keys:
                 items = [*_decode_packet(stream, key), *_decode_packet(stream, None)]
                 stream.codec_context.flush_buffers()
-                yield from (_picture(item, stream) for item in items[:1] if not isinstance(item, str))
-
-    def _opening(self, apart_s: float, length_s: float) -> Iterator[Picture]:
-        due_s = 0.0
-        for shot in self.read():
-            if isinstance(shot, Shot) and shot.time_ns / 1e9 >= due_s:
-                yield shot.picture
-                if (due_s := shot.time_ns / 1e9 + apart_s) > length_s + apart_s / 2:
-                    return
+                time_ns = (_stamp_ns(key, stream) or 0) - (_stamp_ns(keys[0], stream) or 0)
+                yield from (Shot(_picture(item, stream), time_ns) for item in items[:1] if not isinstance(item, str))
 
     def _cut_short(self, end_s: float) -> bool:
         if self._transport_stream:  # it has no header to promise a length

@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_tad.arrays import Array
 from edge_tad.errors import VideoError
-from edge_tad.video.picture import ArrayPicture, Picture, size_problem
+from edge_tad.video.picture import ArrayPicture, size_problem
 from edge_tad.video.recording import Damage, Shot
 from edge_tad.video.sampling import slot
 
@@ -51,10 +51,10 @@ class FrameFolder:
         if last_slot is None:
             raise VideoError("no picture in it can be decoded")
 
-    def glimpses(self, count: int, apart_s: float) -> Generator[Picture, None, None]:
+    def glimpses(self, count: int, apart_s: float) -> Generator[Shot, None, None]:
         stride = max(1, round(apart_s * self.fps), -(-len(self._paths) // count))
         items = (self._read(index) for index in range(0, len(self._paths), stride))
-        yield from (item.picture for item in items if isinstance(item, Shot))
+        yield from (item for item in items if isinstance(item, Shot))
 
     def _read(self, index: int) -> Shot | Damage:
         path, time_ns = self._paths[index], round(self._times_s[index] * 1e9)

@@ -60,8 +60,7 @@ class Framer:
         self._shape: tuple[int, ...] | None = None
 
     def frame(self, picture: Picture, time_s: float) -> Frame:
-        luma, studio_range = picture.luma()
-        upright = _shrink_upright(luma, picture.quarter_turns, WIDTH, HEIGHT)
+        upright, studio_range = shrunk_luma(picture)
         if upright.shape != self._shape:
             self._bars, self._shape = (0.5, 0.5), upright.shape
         black = 16 if studio_range else 0
@@ -71,6 +70,12 @@ class Framer:
         bars = (0.0, 0.0) if max(self._bars) > _THICKEST_BAR else self._bars
         gray = cv2.resize(_without_bars(upright, bars), (WIDTH, HEIGHT))
         return Frame(cv2.LUT(gray, _FULL_RANGE) if studio_range else gray, time_s, bars, picture)
+
+
+def shrunk_luma(picture: Picture) -> tuple[Array, bool]:
+    """Like `Picture.luma`, but upright and under twice the canvas."""
+    luma, studio_range = picture.luma()
+    return _shrink_upright(luma, picture.quarter_turns, WIDTH, HEIGHT), studio_range
 
 
 def _shrink_upright(image: Array, quarter_turns: int, width: int, height: int) -> Array:

@@ -1,5 +1,6 @@
 """Tells a camera on a pole from one on a vehicle, by whether the background stays put."""
 
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import cv2
@@ -8,9 +9,10 @@ import numpy as np
 from edge_tad.arrays import Array
 from edge_tad.video.frame import HEIGHT, WIDTH, Framer
 from edge_tad.video.lookout import LEAST_CONTRAST
-from edge_tad.video.recording import Recording
+from edge_tad.video.recording import Damage, Recording, Shot
 
 _GLIMPSES, _APART_S = 9, 1.5
+_FEWEST_GLIMPSES, _OPENING_S = 4, 7.5  # with fewer key frames, the opening is decoded too
 _AHEAD = np.pad(np.ones((HEIGHT - 101, WIDTH - 16), np.uint8), ((30, 71), (8, 8)))  # no captions and no bonnet
 _CORNERS, _FEWEST_CORNERS = 120, 8
 _SWAY, _TOGETHER = 12, 1.0  # pixels that wind or a hand may shift the view, and by which corners may then differ
@@ -18,12 +20,29 @@ _STILL_SHARE = 0.27  # of the corners; even dense traffic under a pole leaves mo
 _DRIVING_SHARE = 0.25  # of the glimpses: a vehicle may wait at lights for most of a file, and a view may be cut once
 
 
-def guess_camera(recording: Recording) -> str:
-    """A dashcam that stands still throughout counts as fixed."""
+def guess_camera(recording: Recording, opening: Iterable[Shot | Damage] | None = None) -> str:
+    """A dashcam that stands still throughout counts as fixed. `opening` reads the recording from its start."""
     framer = Framer()
-    grays = (framer.frame(picture, 0).gray for picture in recording.glimpses(_GLIMPSES, _APART_S))
+    frames = [_gray(framer, shot) for shot in recording.glimpses(_GLIMPSES, _APART_S)]
+    if len(frames) < _FEWEST_GLIMPSES:
+        early = [_gray(framer, shot) for shot in _spaced(recording.read() if opening is None else opening)]
+        frames = early + [(time_s, gray) for time_s, gray in frames if time_s > _OPENING_S + _APART_S / 2]
+    grays = [gray for _, gray in frames]
     shares = [share for first, last in pairwise(grays) if (share := _still_share(first, last)) is not None]
     return "dashcam" if shares and np.quantile(shares, _DRIVING_SHARE) < _STILL_SHARE else "fixed"
+
+
+def _gray(framer: Framer, shot: Shot) -> tuple[float, Array]:
+    return shot.time_ns / 1e9, framer.frame(shot.picture, 0).gray
+
+
+def _spaced(items: Iterable[Shot | Damage]) -> Iterator[Shot]:
+    due_s = 0.0
+    for shot in items:
+        if isinstance(shot, Shot) and shot.time_ns / 1e9 >= due_s:
+            yield shot
+            if (due_s := shot.time_ns / 1e9 + _APART_S) > _OPENING_S + _APART_S / 2:
+                return
 
 
 def _still_share(first: Array, last: Array) -> float | None:

@@ -34,5 +34,5 @@ class Recording(Protocol):
     def read(self, every_picture: bool = False) -> Generator[Shot | Damage, None, None]:
         """Every picture that a stream would score and the last one, in order; others may be left out."""
 
-    def glimpses(self, count: int, apart_s: float) -> Generator[Picture, None, None]:
-        """Up to `count` pictures at least `apart_s` apart, spread over the recording where that is cheap."""
+    def glimpses(self, count: int, apart_s: float) -> Generator[Shot, None, None]:
+        """Up to `count` pictures that are cheap to reach, spread over the recording and `apart_s` or more apart."""
