@@ -40,8 +40,8 @@ def test_eval_reports_each_camera_beside_the_baselines(command, manifest):
 
 
 def test_a_second_run_scores_only_the_clips_that_changed(command, manifest, monkeypatch):
-    first, scored, real = command("eval", manifest, "--json"), [], traces._trace
-    monkeypatch.setattr(traces, "_trace", lambda clip, *rest: scored.append(clip.path.name) or real(clip, *rest))
+    first, scored, real = command("eval", manifest, "--json"), [], traces.trace_of
+    monkeypatch.setattr(traces, "trace_of", lambda clip, *rest: scored.append(clip.path.name) or real(clip, *rest))
     assert command("eval", manifest, "--json") == first
     with (manifest.parent / "drive_calm.mp4").open("ab") as file:
         file.write(bytes(8))
@@ -100,7 +100,9 @@ def test_a_wrong_manifest_is_refused_with_its_line(tmp_path, old, new, cause):
 @pytest.mark.parametrize(("alert_s", "caught", "false"), [(8.9, 0, 1), (9.0, 1, 0), (14.0, 1, 0), (14.1, 0, 0)])
 def test_an_alert_counts_from_a_second_before_the_start_to_three_after_the_impact(alert_s, caught, false):
     times_s = np.arange(200) / 10
-    trace = Trace(times_s, times_s * 0, times_s >= 0, times_s * 0, times_s * 0, np.array([alert_s]), times_s)
+    trace = Trace(
+        times_s, times_s * 0, times_s >= 0, times_s * 0, times_s * 0, times_s * 0, np.array([alert_s]), times_s
+    )
     found = report([Case("clip", "scene", Crash(10, 11, 13), trace)], "causal")
     assert (found.caught, found.false_alarms) == (caught, false)
     assert found.negative_hours * 3600 == pytest.approx(9)

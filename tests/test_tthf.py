@@ -171,7 +171,7 @@ def test_an_event_carries_the_users_best_prompt_and_a_box(command, trained, tmp_
     assert command("export", "tthf", trained, "--out", tmp_path / "out", *options).status == 0
     manifest = json.loads((tmp_path / "out/bundle.json").read_text())
     assert manifest["prompts"] == ["A deer jumps out", "The truck sheds its load", FINE_PROMPTS[-1]]
-    manifest["calibration"].update(typical=0, low=1e-9)
+    manifest["calibration"].update(typical=-30, low=-20)
     (tmp_path / "out/bundle.json").write_text(json.dumps(manifest))
     stream = Detector.load(tmp_path / "out").stream()
     (event,) = ended(stream, feed(stream, drive()[:10]))

@@ -11,8 +11,8 @@ CHECKPOINT_NAME = "checkpoint.safetensors"  # kept beside a trained bundle, for 
 
 Camera = Literal["dashcam", "fixed"]
 Precision = Literal["fp32", "fp16", "int8"]
-# The worst road user's box; all boxes together; the same error spread over the frame; the frame, with no mask.
-PsnrOver = Literal["box", "mask", "frame", "unmasked"]
+# The masked pixels; the same error spread over the whole frame; the frame, with no mask.
+PsnrOver = Literal["mask", "frame", "unmasked"]
 
 
 class StoredFile(Struct, frozen=True, forbid_unknown_fields=True):

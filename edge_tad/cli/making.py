@@ -43,9 +43,9 @@ def fit(
     mask: Annotated[bool, Option(help="Measure the error over road users alone.")] = True,
     correlation: Annotated[bool, Option(help="Without the correlation matrix, it is a plain U-Net.")] = True,
     psnr_over: Annotated[
-        Literal["box", "mask", "frame"],
-        Option(case_sensitive=False, help="The worst road user, all of them, or their error over the whole frame."),
-    ] = "box",
+        Literal["mask", "frame"],
+        Option(case_sensitive=False, help="Divide the masked error by the masked pixels, or by all."),
+    ] = "mask",
     history: Annotated[int, Option(min=2, max=12, help="The frames that a prediction is made from.")] = 4,
     side: Annotated[int, Option(min=32, max=1024, help="Of the network's square input; a multiple of 32.")] = 256,
     epochs: Epochs = None,

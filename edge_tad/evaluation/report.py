@@ -62,7 +62,7 @@ def report(cases: Sequence[Case], protocol: str) -> Report:
     groups = list(scenes.values())
     own = _ranking(groups, lambda trace: trace.scores, hours, protocol)
     if protocol != "causal":
-        own = Ranking(_frame_auc(groups, _raw, protocol), own.recall_at)
+        own = Ranking(_frame_auc(groups, lambda trace: _uncalibrated(trace, protocol), protocol), own.recall_at)
     return Report(
         scenes=len(scenes),
         crashes=len(delays),
@@ -101,10 +101,11 @@ def _frames(case: Case, scores: Array, protocol: str) -> tuple[Array, Array]:
     return (scores if protocol == "causal" else scaled(scores)), labels
 
 
-def _raw(trace: Trace) -> Array:
-    """A frame that was not judged takes the nearest values that were."""
-    judged = ~np.isnan(trace.raw)
-    return np.interp(trace.times_s, trace.times_s[judged], trace.raw[judged]) if judged.any() else trace.scores
+def _uncalibrated(trace: Trace, camera: str) -> Array:
+    """Unsmoothed where the protocol does its own smoothing. Frames that were not judged take their neighbours'."""
+    values = trace.raw if camera == "dashcam" else trace.strengths
+    judged = ~np.isnan(values)
+    return np.interp(trace.times_s, trace.times_s[judged], values[judged]) if judged.any() else trace.scores
 
 
 def median_filtered(scores: Array) -> Array:

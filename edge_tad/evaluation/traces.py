@@ -12,6 +12,7 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from edge_tad.arrays import Array
+from edge_tad.detector import Detector
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.pipeline.models import Models
 from edge_tad.pipeline.scan import play
@@ -27,7 +28,8 @@ class Trace:
     times_s: Array
     scores: Array
     valid: Array
-    raw: Array  # the method's own value, or NaN where the frame was not judged
+    strengths: Array  # NaN where the frame was not judged
+    raw: Array  # likewise
     differences: Array  # the mean change of brightness since the last sample, as a baseline
     alerts_s: Array  # one for each accident event
     frame_times_s: Array  # one for each frame of the clip
@@ -53,7 +55,7 @@ def cached_trace(clip: Clip, content: str, models: Models, fps: float) -> Trace:
         with np.load(stored) as arrays:
             return Trace(*(arrays[field.name] for field in fields(Trace)))
     except (OSError, EOFError, ValueError, BadZipFile):
-        trace = _trace(clip, models, fps)
+        trace = trace_of(clip, models.detector(clip.camera), fps)
     try:
         stored.parent.mkdir(parents=True, exist_ok=True)
         np.savez(partial := stored.with_suffix(f".{os.getpid()}.npz"), **vars(trace))
@@ -63,8 +65,8 @@ def cached_trace(clip: Clip, content: str, models: Models, fps: float) -> Trace:
     return trace
 
 
-def _trace(clip: Clip, models: Models, fps: float) -> Trace:
-    recording, stream = open_recording(clip.path, fps), models.detector(clip.camera).stream()
+def trace_of(clip: Clip, detector: Detector, fps: float) -> Trace:
+    recording, stream = open_recording(clip.path, fps), detector.stream()
     framer, last = Framer(), None
     rows, alerts_s = [], []
     for item in play(recording.read(), stream):
@@ -74,12 +76,10 @@ def _trace(clip: Clip, models: Models, fps: float) -> Trace:
         gray = framer.frame(shot.picture, result.time_s).gray
         difference = 0.0 if last is None else cv2.norm(gray, last, cv2.NORM_L1) / gray.size
         last = gray
-        rows.append(
-            (result.time_s, result.score, result.valid, np.nan if result.raw is None else result.raw, difference)
-        )
+        rows.append((result.time_s, result.score, result.valid, result.strength, result.raw, difference))
         alerts_s += [event.alert_s for event in result.events if event.type == "accident" and event.end_s is None]
-    times_s, scores, valid, raw, differences = np.array(rows).T
-    return Trace(times_s, scores, valid > 0, raw, differences, np.array(alerts_s), recording.frame_times_s())
+    times_s, scores, valid, strengths, raw, differences = np.array(rows, float).T
+    return Trace(times_s, scores, valid > 0, strengths, raw, differences, np.array(alerts_s), recording.frame_times_s())
 
 
 _file_digest = cache(fingerprint)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from edge_tad.alerts.scale import HIGH, LOW, MEDIUM, TYPICAL
 from edge_tad.arrays import Array
 from edge_tad.bundle.manifest import MANIFEST_NAME, UNCALIBRATED, Calibration, Precision, Provenance
 from edge_tad.bundle.reading import Bundle
@@ -15,10 +16,13 @@ from edge_tad.export.parts import Agreement
 from edge_tad.export.samples import Prepare, drawn_runs, filmed_runs
 from edge_tad.networks.checkpoints import Checkpoint, load_weights, read_checkpoint
 from edge_tad.networks.tgu import SIZES, TguNet
+from edge_tad.scorers.tthf import strength_of
 
 _UNTRAINED = Provenance(False, "edge-tad export", "none: its weights are random")
 _IMPORTED = Provenance(True, "edge-tad export", "imported from a checkpoint in the TTHF authors' layout")
-_TTHF_LEVELS = Calibration(0.1, 0.5, 0.7, 0.85, "TTHF's own score, not calibrated on any video")
+_TTHF_LEVELS = Calibration(
+    strength_of(TYPICAL), strength_of(LOW), strength_of(MEDIUM), strength_of(HIGH), "TTHF's own score, uncalibrated"
+)
 
 
 def tgu_bundle(
@@ -32,7 +36,7 @@ def tgu_bundle(
     """`path` is a bundle from `fit`, whose calibration and detector carry over. With none, `size` is left untrained."""
     check_destination(out)
     checkpoint, fitted = (read_checkpoint(path, "tgu"), _bundle_around(path)) if path else (None, None)
-    settings = tgu.TguSettings(SIZES[size], "box")
+    settings = tgu.TguSettings(SIZES[size], "mask")
     if checkpoint:
         if fitted is None:
             raise ModelError(f"{path}: TGU-Net's checkpoint needs the bundle that it came in, for the calibration")

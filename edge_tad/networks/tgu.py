@@ -46,8 +46,11 @@ class Correlation(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         pixels = frames[:, :, :: self.stride, :: self.stride].float().flatten(2)
         pixels = pixels - pixels.mean(dim=2, keepdim=True)
-        pixels = pixels / ((pixels * pixels).sum(dim=2, keepdim=True) + 1).sqrt()
-        return (pixels @ pixels.transpose(1, 2)).flatten(1)
+        energy = (pixels * pixels).sum(dim=2, keepdim=True)
+        pixels, lengths = pixels / (energy + 1).sqrt(), energy / (energy + 1)
+        # From distances, not products: what matters is the fifth decimal, which a long sum near 1 rounds away.
+        apart = pixels[:, :, None] - pixels[:, None]
+        return (lengths + lengths.transpose(1, 2) - (apart * apart).sum(dim=3)).flatten(1) / 2
 
 
 class Modulation(nn.Module):

@@ -25,15 +25,13 @@ class SquaredError:
         return min(10 * math.log10(255**2 * count / self.total), HIGHEST_DB) if self.total else HIGHEST_DB
 
 
-def masked_error(predicted: Array, true: Array, boxes_xyxy: Array) -> tuple[SquaredError, list[SquaredError]]:
-    """Over all the boxes, each pixel once, and over each box. Boxes are whole pixels, with the far edges left out."""
-    squares = np.square(cv2.subtract(predicted, true, dtype=cv2.CV_32F))
-    mask, each = np.zeros(true.shape[:2], bool), []
-    for left, top, right, bottom in np.maximum(boxes_xyxy, 0).tolist():
+def masked_error(predicted: Array, true: Array, boxes_xyxy: Array) -> tuple[SquaredError, Array]:
+    """Over all the boxes, each pixel once; and the sum in each box. Boxes are whole pixels, far edges left out."""
+    height, width, channels = true.shape
+    squares = cv2.transform(np.square(cv2.subtract(predicted, true, dtype=cv2.CV_32F)), np.ones((1, channels)))
+    boxes, mask = np.clip(boxes_xyxy, 0, [width, height, width, height]), np.zeros((height, width), bool)
+    for left, top, right, bottom in boxes.tolist():
         mask[top:bottom, left:right] = True
-        each.append(_summed(squares[top:bottom, left:right]))
-    return _summed(squares[mask]), each
-
-
-def _summed(squares: Array) -> SquaredError:
-    return SquaredError(float(squares.sum(dtype=np.float64)), squares.size)
+    sums, (left, top, right, bottom) = cv2.integral(squares, sdepth=cv2.CV_64F), boxes.T
+    in_boxes = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return SquaredError(float(squares[mask].sum(dtype=np.float64)), int(mask.sum()) * channels), in_boxes

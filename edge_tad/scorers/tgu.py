@@ -18,8 +18,8 @@ from edge_tad.scorers.masked_psnr import HIGHEST_DB, masked_error
 from edge_tad.stopwatch import Stopwatch
 from edge_tad.video.frame import HEIGHT, WIDTH, Frame
 
-_SURE = 0.25  # the least score of a box in the mask
-_SMOOTHED_FRAMES = 3  # a median of these, so that one dropped or repeated frame is no accident
+_MARGIN = 2  # pixels around each box: most of the error lies on a road user's outline
+_SMOOTHED_FRAMES = 5  # a median of these, so that a dropped or repeated frame is no accident
 
 
 def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
@@ -35,8 +35,8 @@ def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
 
 def mask_boxes(found: RoadUsers, side: int) -> Array:
     """From the canvas to whole pixels of the predicted frame."""
-    boxes = found.boxes_xyxy[found.scores >= _SURE] * side / [WIDTH, HEIGHT, WIDTH, HEIGHT]
-    return np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).clip(0, side).astype(np.int32)
+    boxes = found.boxes_xyxy * side / [WIDTH, HEIGHT, WIDTH, HEIGHT]
+    return np.hstack([np.floor(boxes[:, :2]) - _MARGIN, np.ceil(boxes[:, 2:]) + _MARGIN]).clip(0, side).astype(np.int32)
 
 
 class TguScorer:
@@ -47,6 +47,8 @@ class TguScorer:
         self._over, self._side = manifest.psnr_over, manifest.preprocessing.width
         self._finder = finders() if finders else None
         self._earlier: deque[Array] = deque(maxlen=manifest.preprocessing.history)
+        # The mask takes in the earlier frames' boxes too, or a road user that the detector loses would be invisible.
+        self._boxes: deque[Array] = deque(maxlen=manifest.preprocessing.history + 1)
         self._recent: deque[tuple[float, float]] = deque(maxlen=_SMOOTHED_FRAMES)
 
     def step(self, frame: Frame) -> Evidence | None:
@@ -54,7 +56,8 @@ class TguScorer:
         self._earlier.append(true)
         self._stopwatch.lap("resize")
         if self._finder:
-            boxes = mask_boxes(self._finder.find(frame), self._side)
+            self._boxes.append(mask_boxes(self._finder.find(frame), self._side))
+            boxes = np.concatenate(self._boxes)
             self._stopwatch.lap("road users")
         else:
             boxes = np.array([[0, 0, self._side, self._side]])
@@ -67,14 +70,10 @@ class TguScorer:
         return Evidence(strength, self._recent[0][1], box, "unexpected motion", -psnr_db)
 
     def _psnr(self, earlier: Array, true: Array, boxes_xyxy: Array) -> tuple[float, Array | None]:
-        """Also gives the box that was predicted worst."""
+        """Also gives the box with the most error."""
         predicted = self._predictor.run(earlier[None])[0][0]
         self._stopwatch.lap("predictor")
-        together, each = masked_error(predicted, true, boxes_xyxy)
+        error, in_boxes = masked_error(predicted, true, boxes_xyxy)
         self._stopwatch.lap("masked PSNR")
-        worst = min(range(len(each)), key=lambda index: each[index].psnr_db)
-        if self._over == "frame":
-            psnr_db = together.spread_over(true.size)
-        else:
-            psnr_db = (each[worst] if self._over == "box" else together).psnr_db
-        return psnr_db, boxes_xyxy[worst] if self._finder else None
+        psnr_db = error.spread_over(true.size) if self._over == "frame" else error.psnr_db
+        return psnr_db, boxes_xyxy[in_boxes.argmax()] if self._finder else None

@@ -18,6 +18,7 @@ from edge_tad.video.frame import HEIGHT, WIDTH, Frame
 
 _SMOOTHING = 0.3
 _CALM = 0.1  # the score from which the smoothing starts
+_TINY = 1e-6
 _LAG_S = 0.3
 _ATTENDED = 0.5  # of the way from the least attended patch to the most
 
@@ -31,6 +32,11 @@ def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
     return partial(TthfScorer, manifest, encoder, temporal)
 
 
+def strength_of(score: float) -> float:
+    """The log odds. A threshold that was extrapolated on the score itself could lie past 1, and never be reached."""
+    return math.log((score + _TINY) / (1 - score + _TINY))
+
+
 def squashed(frame: Frame, side: int) -> Array:
     """With Pillow's filter, which the published weights were trained on and OpenCV has no twin of."""
     return np.array(Image.fromarray(frame.whole_rgb()).resize((side, side), Image.Resampling.BILINEAR))
@@ -41,7 +47,7 @@ class TthfScorer:
         self._side, self._prompts = manifest.preprocessing.width, manifest.prompts
         self._encoder, self._temporal, self._stopwatch = encoder, temporal, stopwatch
         self._last: list[Array] | None = None  # so that each frame is encoded once
-        self._strength = _CALM
+        self._smoothed = _CALM
 
     def step(self, frame: Frame) -> Evidence | None:
         image = squashed(frame, self._side)[None]
@@ -52,9 +58,11 @@ class TthfScorer:
             return None
         score, fine, attention = (output[0] for output in self._temporal.run(*last, *self._last))
         self._stopwatch.lap("temporal branch")
-        self._strength += _SMOOTHING * (float(score) - self._strength)
+        self._smoothed += _SMOOTHING * (float(score) - self._smoothed)
         box = frame.in_picture(attended_box(attention))
-        return Evidence(self._strength, frame.time_s - _LAG_S, box, self._prompts[fine[:-1].argmax()], float(score))
+        return Evidence(
+            strength_of(self._smoothed), frame.time_s - _LAG_S, box, self._prompts[fine[:-1].argmax()], float(score)
+        )
 
 
 def attended_box(attention: Array) -> Array:

@@ -32,13 +32,12 @@ class Recipe:
     crop: int | None  # None trains on whole frames
     rate: float
     decay: float  # of the rate, every two epochs
-    ssim_weight: float
 
 
 RECIPES = {
-    "paper": Recipe(epochs=100, steps=None, batch=20, crop=None, rate=0.01, decay=0.9, ssim_weight=1.0),
+    "paper": Recipe(epochs=100, steps=None, batch=20, crop=None, rate=0.01, decay=0.9),
     # Crops around motion spend a CPU's time where the error is.
-    "compact": Recipe(epochs=20, steps=150, batch=16, crop=64, rate=0.004, decay=0.72, ssim_weight=0.02),
+    "compact": Recipe(epochs=20, steps=150, batch=16, crop=64, rate=0.005, decay=0.72),
 }
 
 
@@ -74,10 +73,10 @@ def train_tgu(
             with fastest_precision(device):
                 predicted = network(frames[:, :-1], correlations)
             optimiser.zero_grad()
-            torch.autograd.backward(prediction_loss(predicted, frames[:, -1], recipe.ssim_weight))
+            torch.autograd.backward(prediction_loss(predicted, frames[:, -1]))
             optimiser.step()
             on_progress("Training", (epoch + (step + 1) / steps) / recipe.epochs)
-        if (loss := _loss_on(checks, network, recipe, device)) < run.notes.get("best_loss", math.inf):
+        if (loss := _loss_on(checks, network, device)) < run.notes.get("best_loss", math.inf):
             run.notes = {"best_loss": loss, "best_epoch": epoch, "best": copy.deepcopy(network.state_dict())}
         run.save(epoch + 1)
     if not run.notes:
@@ -108,8 +107,8 @@ def _crops(run: Array, side: int, random: np.random.Generator) -> list[Array]:
     return [run[:, top : top + side, left : left + side] for top, left in corners]
 
 
-def _loss_on(runs: list[Array], network: TguNet, recipe: Recipe, device: torch.device) -> float:
+def _loss_on(runs: list[Array], network: TguNet, device: torch.device) -> float:
     network.eval()
     with torch.no_grad():
         batches = (torch.from_numpy(run[None]).to(device) for run in runs)
-        return sum(prediction_loss(network(run[:, :-1]), run[:, -1], recipe.ssim_weight).item() for run in batches)
+        return sum(prediction_loss(network(run[:, :-1]), run[:, -1]).item() for run in batches)

@@ -8,10 +8,10 @@ _WINDOW = 7
 _C1, _C2 = 0.01**2, 0.03**2
 
 
-def prediction_loss(predicted: Tensor, true: Tensor, ssim_weight: float) -> Tensor:
+def prediction_loss(predicted: Tensor, true: Tensor) -> Tensor:
     """Mean squared error plus one minus SSIM, of pictures (batch, height, width, 3) in 0..255."""
     first, second = (pictures.permute(0, 3, 1, 2).float() / 255 for pictures in (predicted, true))
-    return functional.mse_loss(first, second) + ssim_weight * (1 - ssim(first, second))
+    return functional.mse_loss(first, second) + 1 - ssim(first, second)
 
 
 def ssim(first: Tensor, second: Tensor) -> Tensor:

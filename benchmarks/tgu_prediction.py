@@ -1,0 +1,41 @@
+"""Masked PSNR of a fitted predictor beside copying the last frame, on clips that it did not see."""
+
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from edge_tad.backends.choice import choose_backend
+from edge_tad.bundle.reading import Bundle
+from edge_tad.evaluation.traces import fingerprint
+from edge_tad.scorers.finders import load_finders
+from edge_tad.scorers.masked_psnr import masked_error
+from edge_tad.scorers.tgu import mask_boxes
+from edge_tad.video.file import VideoFile
+from edge_tad.video.usable import usable_frames
+
+
+def main(model: Path, videos: list[Path]) -> None:
+    bundle, backend = Bundle(model), choose_backend()
+    predictor, finders = bundle.load("predictor", backend), load_finders(bundle, backend, None, traffic_lights=True)
+    asked, means = bundle.manifest.preprocessing, []
+    for video in videos:
+        if fingerprint(video) in bundle.manifest.provenance.fitted_clips:
+            raise SystemExit(f"{video} was fitted on")
+        rows = []
+        for frame, restart in usable_frames(VideoFile(video).read(), "fixed"):
+            if restart:
+                finder, earlier = finders(), deque(maxlen=asked.history)
+            true, boxes = frame.squashed_rgb(asked.width), mask_boxes(finder.find(frame), asked.width)
+            if len(earlier) == asked.history and len(boxes):
+                guesses = predictor.run(np.stack(earlier)[None])[0][0], earlier[-1]
+                rows.append([masked_error(guess, true, boxes)[0].psnr_db for guess in guesses])
+            earlier.append(true)
+        means.append(np.mean(rows, axis=0))
+    (predicted, copied), gains = np.mean(means, axis=0), np.subtract(*np.transpose(means))
+    print(f"predicted {predicted:.2f} dB, copied {copied:.2f} dB; clips gain {gains.min():.2f} to {gains.max():.2f} dB")
+
+
+if __name__ == "__main__":
+    typer.run(main)
