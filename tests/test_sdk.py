@@ -143,6 +143,13 @@ def test_a_blind_camera_is_invalid_and_reported_until_it_recovers(dashcam, kind)
     assert stream.judged_s == pytest.approx(7 - 2 * 0.8, abs=0.3)
 
 
+def test_a_stutter_while_the_vehicle_slows_is_not_a_sudden_stop(dashcam):
+    good = drive(False)
+    slower = [cv2.addWeighted(good[29], 1 - share, good[30], share, 0) for share in (0.4, 0.8)]
+    results = feed(dashcam.stream(), good[:30] + slower + slower[-1:] * 7 + good[38:])
+    assert [result.strength for result in results[32:39]] == [None] * 7
+
+
 def test_a_picture_that_was_frozen_from_the_start_counts_as_not_judged(fixed):
     stream = fixed.stream()
     (event,) = ended(stream, feed(stream, junction()[:1] * 150))

@@ -142,6 +142,9 @@ def test_the_papers_recipe_trains_all_but_the_image_encoder(labelled, trained):
 
 def test_the_frozen_recipe_on_a_vit_gives_a_bundle_that_scans_and_evaluates(command, labelled, tmp_path):
     out = train(command, labelled, tmp_path / "vit", "vit", "frozen")
+    for precision, kind in (("fp16", b"/fp16"), ("int8", b"QuantizeLinear")):
+        assert command("export", "tthf", out, "--out", tmp_path / precision, "--precision", precision).status == 0
+        assert kind in (tmp_path / precision / "temporal.onnx").read_bytes()
     (summary,) = command("scan", labelled / "1.mp4", "--model", out, "--json").records("summary")
     assert summary["camera"] == "dashcam" and summary["judged_s"] > 6
     (report,) = command("eval", labelled / "manifest.csv", "--model", out, "--json").records("accuracy")

@@ -4,8 +4,9 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -15,9 +16,12 @@ from edge_tad.arrays import Array
 from edge_tad.backends import onnxruntime_cpu  # noqa: F401  # turns ONNX Runtime's telemetry off before its import
 from edge_tad.bundle.manifest import Precision
 from edge_tad.export.half import to_fp16
+from edge_tad.export.rounding import round_convolutions
 
 Inputs = Sequence[Array]
 _OPSET = 17
+_LAYERS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
+_BETWEEN_LAYERS = ["Add", "AveragePool", "Concat", "MaxPool", "Relu", "Resize"]
 _CALIBRATION_CHUNK = 4  # inputs whose activations are held in memory at once
 
 
@@ -40,19 +44,33 @@ def to_onnx(
     return graph.getvalue()
 
 
-def narrowed(graph: bytes, precision: Precision, examples: Sequence[Inputs], may: Callable[[str], bool]) -> bytes:
-    """`may` says, from a node's name, whether it may leave FP32. Inputs and outputs keep their types."""
+@dataclass(frozen=True)
+class Narrowing:
+    """Which nodes may leave FP32, by how their names start."""
+
+    within: tuple[str, ...]
+    but: tuple[str, ...] = ()  # nor any whose name holds one of these
+    delicate: bool = False  # INT8 then rounds with care, and only on the way into each layer
+
+    def leaves(self, node: str) -> bool:
+        return not node.startswith(self.within) or any(part in node for part in self.but)
+
+
+def narrowed(graph: bytes, precision: Precision, examples: Sequence[Inputs], narrowing: Narrowing) -> bytes:
+    """`examples` calibrate INT8. Inputs and outputs keep their types."""
     if precision == "fp32":
         return graph
     model = onnx.load_from_string(graph)
-    exact = [node.name for node in model.graph.node if not may(node.name)]
+    exact = {node.name for node in model.graph.node if narrowing.leaves(node.name)}
+    if precision == "fp16":
+        return to_fp16(model, exact).SerializeToString()
+    if narrowing.delicate:
+        round_convolutions(model, exact, examples)
     with _quiet():
-        return (
-            to_fp16(model, set(exact)).SerializeToString() if precision == "fp16" else _to_int8(model, exact, examples)
-        )
+        return _to_int8(model, exact, examples, narrowing.delicate)
 
 
-def _to_int8(model: onnx.ModelProto, exact: list[str], examples: Sequence[Inputs]) -> bytes:
+def _to_int8(model: onnx.ModelProto, exact: set[str], examples: Sequence[Inputs], inputs_only: bool) -> bytes:
     """Weights take 7 bits, so that sums cannot saturate on CPUs without VNNI."""
     from onnxruntime import quantization
 
@@ -75,12 +93,16 @@ def _to_int8(model: onnx.ModelProto, exact: list[str], examples: Sequence[Inputs
             model,
             path := Path(folder, "int8.onnx"),
             Examples(),
-            op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool", "AveragePool", "Resize", "Concat", "ConvTranspose"],
+            op_types_to_quantize=_LAYERS if inputs_only else _LAYERS + _BETWEEN_LAYERS,
             per_channel=True,
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
-            nodes_to_exclude=exact,
-            extra_options={"CalibStridedMinMax": stride},
+            nodes_to_exclude=list(exact),
+            extra_options={
+                "CalibStridedMinMax": stride,
+                "MatMulConstBOnly": True,
+                "OpTypesToExcludeOutputQuantization": _LAYERS * inputs_only,
+            },
         )
         return path.read_bytes()
 

@@ -1,6 +1,6 @@
 """Exports one network of a bundle, with the reference that a back end must later match."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from edge_tad.bundle.manifest import Precision
 from edge_tad.bundle.reading import drift
 from edge_tad.bundle.writing import NewGraph
 from edge_tad.errors import ModelError
-from edge_tad.export.graphs import Inputs, narrowed, to_onnx
+from edge_tad.export.graphs import Inputs, Narrowing, narrowed, to_onnx
 
 # How far another back end may stray from the one that the export was checked on.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.03, "int8": 0.25}
@@ -57,11 +57,11 @@ def export_part(
     reference: Inputs,
     names: tuple[Sequence[str], Sequence[str]],
     precision: Precision,
-    may_narrow: Callable[[str], bool],
+    narrowing: Narrowing,
     licence: str,
 ) -> Part:
     """`examples` calibrate INT8. `reference` is stored in the bundle, so it should be drawn and not filmed."""
-    onnx = narrowed(to_onnx(network, reference, *names), precision, examples, may_narrow)
+    onnx = narrowed(to_onnx(network, reference, *names), precision, examples, narrowing)
     runner = choose_backend().load(onnx)
     # INT8's ranges suit real frames and not the drawn one, so there it is its own reference.
     outputs = runner.run(*reference) if precision == "int8" else in_torch(network, reference)

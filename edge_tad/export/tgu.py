@@ -19,6 +19,7 @@ from edge_tad.bundle.manifest import (
 )
 from edge_tad.bundle.reading import Bundle
 from edge_tad.bundle.writing import NewGraph, stored_graph, write_bundle
+from edge_tad.export.graphs import Narrowing
 from edge_tad.export.parts import Agreement, export_part, in_torch
 from edge_tad.export.samples import Prepare, drawn_runs
 from edge_tad.networks.tgu import TguConfig, TguNet
@@ -70,7 +71,7 @@ def export_tgu(
         [drawn_runs(config.history, preparer(config), 1)[0][None]],
         (["frames"], ["prediction"]),
         precision,
-        lambda node: node.startswith(("/down", "/pool", "/up")),  # pixels go in and come out exact
+        Narrowing(("/down", "/pool", "/up")),  # pixels go in and come out exact
         _LICENCE,
     )
     errors = [

@@ -11,6 +11,7 @@ from edge_tad.arrays import Array
 from edge_tad.bundle.manifest import FORMAT_VERSION, Calibration, Manifest, Precision, Preprocessing, Provenance
 from edge_tad.bundle.writing import write_bundle
 from edge_tad.errors import ModelError
+from edge_tad.export.graphs import Narrowing
 from edge_tad.export.parts import Agreement, export_part, in_torch
 from edge_tad.export.samples import Prepare, drawn_runs
 from edge_tad.networks.tthf import FINE_PROMPTS, GENERAL_PROMPTS, SHARPNESS, Tthf, anomaly_score
@@ -19,6 +20,8 @@ from edge_tad.scorers.tthf import squashed
 _MOST_PROMPTS, _MOST_BYTES = 256, 1_000_000
 _LIMITS = {"fp32": 0.001, "fp16": 0.01, "int8": 0.05}
 _LICENCE = "CLIP's weights keep their own licence (OpenAI's: MIT), and the training data its terms"
+# Stems, pooling, heads and cosines are little work, and the softmax would magnify their errors.
+_TOWERS = Narrowing(("/layer", "/transformer/resblocks", "/resblocks"), but=("/ln_",), delicate=True)
 _SEEN = ["image", "pooled", "patches"]
 
 
@@ -85,14 +88,11 @@ def export_tthf(
     def encoded(pair: Array) -> list[Array]:
         return [part for image in pair[:, None] for part in (image, *in_torch(encoder, [image]))]
 
-    def in_tower(node: str) -> bool:  # pooling, the heads and the cosines are small, and the softmax magnifies them
-        return node.startswith(("/layer", "/transformer/resblocks"))
-
     images = [[pair[None, 1]] for pair in calibrating]
-    seeing = export_part(encoder, images, [drawn[None, 1]], (_SEEN[:1], _SEEN[1:]), precision, in_tower, _LICENCE)
+    seeing = export_part(encoder, images, [drawn[None, 1]], (_SEEN[:1], _SEEN[1:]), precision, _TOWERS, _LICENCE)
     names = [*(f"earlier_{name}" for name in _SEEN), *_SEEN], ["score", "fine", "attention"]
     judging = export_part(
-        temporal, list(map(encoded, calibrating)), encoded(drawn), names, precision, in_tower, _LICENCE
+        temporal, list(map(encoded, calibrating)), encoded(drawn), names, precision, _TOWERS, _LICENCE
     )
     errors = []
     for pair in pairs[1::2]:
@@ -104,9 +104,9 @@ def export_tthf(
     agreement = Agreement(f"the {measure} difference in score", float(error), _LIMITS[precision], len(errors))
     agreement.enforce(precision)
     graphs = {"image_encoder": seeing.graph, "temporal": judging.graph}
-    if text_encoder:  # it has no convolutions for INT8 to speed up
+    if text_encoder:  # it runs once, so INT8 would gain nothing
         wide: Precision = "fp32" if precision == "fp32" else "fp16"
-        part = export_part(TextEncoder(network), [], [tokens[:1]], (["tokens"], ["text"]), wide, in_tower, _LICENCE)
+        part = export_part(TextEncoder(network), [], [tokens[:1]], (["tokens"], ["text"]), wide, _TOWERS, _LICENCE)
         graphs["text_encoder"] = part.graph
     preprocessing = Preprocessing(network.side, network.side, "rgb")
     manifest = Manifest(FORMAT_VERSION, "TTHF", "tthf", "dashcam", preprocessing, {}, *about, prompts=tuple(prompts))

@@ -11,6 +11,7 @@ from edge_tad.arrays import Array
 from edge_tad.backends.contract import Port
 from edge_tad.bundle.manifest import Precision
 from edge_tad.errors import ModelError
+from edge_tad.export.graphs import Narrowing
 from edge_tad.export.parts import Agreement, export_part, in_torch
 from edge_tad.export.samples import drawn_runs, filmed_runs
 from edge_tad.networks.checkpoints import load_weights
@@ -23,6 +24,8 @@ os.environ.setdefault("YOLO_AUTOINSTALL", "false")
 from ultralytics.nn.tasks import DetectionModel
 
 _SCALES = {(16, False): "n", (32, False): "s", (64, False): "m", (64, True): "l", (96, True): "x"}
+# The last steps mix pixels with probabilities, which no one scale suits.
+_BODY = Narrowing((*(f"/model/model.{layer}/" for layer in range(23)), "/model/model.23/cv"), but=(".2/Conv", "/attn/"))
 _SURE = 0.4
 _LIMITS = {"fp32": 0.001, "fp16": 0.01, "int8": 0.1}
 
@@ -69,15 +72,9 @@ def export_yolo(
     drawn = drawn_runs(1, original.fitted, 1 if videos else 4)
     images = [run[0] for run in (filmed_runs(videos, "dashcam", 1, original.fitted) if videos else drawn)]
 
-    def may_narrow(node: str) -> bool:  # the last steps mix pixels with probabilities, which no one scale suits
-        head = node.startswith("/model/model.23/")
-        return (
-            node.startswith("/model/model.") and (not head or "/conv/" in node or "/act" in node) and "dfl" not in node
-        )
-
     examples = [[original.batch(image)] for image in images[::2]]
     names = ["images"], ["output"]
-    part = export_part(network, examples, [original.batch(drawn[0][0])], names, precision, may_narrow, "AGPL-3.0")
+    part = export_part(network, examples, [original.batch(drawn[0][0])], names, precision, _BODY, "AGPL-3.0")
     exported, errors = Yolo(part.runner), []
     for image in images[1::2]:
         wanted, found = original.detect(image), exported.detect(image)

@@ -22,7 +22,7 @@ from edge_tad.demo.video import demo_frames
 from edge_tad.evaluation.datasets import read_clips
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.evaluation.traces import fingerprint
-from edge_tad.export.graphs import narrowed, to_onnx
+from edge_tad.export.graphs import Narrowing, narrowed, to_onnx
 from edge_tad.road_users.small import Backdrop, SmallFinder
 from edge_tad.scorers.dashcam.trends import NAMES, Trends
 from edge_tad.scorers.fixed.cues import RANGES, FixedCues
@@ -78,7 +78,12 @@ def _road_users(clips: Sequence[Clip], yolox: Path, work: Path, steps: int) -> N
     with torch.no_grad():
         wanted = network(torch.from_numpy(drawn)).numpy()
     # Faint differences go in, and fine offsets come out.
-    graph = narrowed(to_onnx(network, [drawn]), "int8", examples, lambda node: node not in ("/Conv", "/head/Conv"))
+    graph = narrowed(
+        to_onnx(network, [drawn]),
+        "int8",
+        examples,
+        Narrowing(("/stem", "/fine", "/middle", "/coarse", "/from_", "/neck", "/Resize", "/Add")),
+    )
     return NewGraph(graph, [drawn], [wanted], _INT8_TOLERANCE, "int8")
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 
 import cv2
+import numpy as np
 
 from edge_tad.arrays import Array
 
@@ -10,6 +11,7 @@ _CELL = 8  # pixels
 _CODEC_CHANGE = 4  # grey levels by which a key frame can alter a cell of a repeated picture
 _MOVING_CHANGE, _LEAST_MOTION = 10, 33  # grey levels: in one cell, and summed over such cells
 _STEADY = 0.5  # of the recent motion; traffic that brakes to rest falls below this first
+_PLAIN_MOTION = 600  # nothing brakes from this much to rest within two frames
 _NOISE_GONE = 0.5  # of the pixels that changed while things moved
 _MARGIN = 3  # cells; traffic that leaves the picture stops changing it abruptly too
 _NOISY_SHARE = 0.002  # of the pixels; a live sensor changes more in most frames, even after compression
@@ -56,7 +58,7 @@ class Stillness:
             self.stalled = True
         inner = cells[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
         self._motions.append(int(inner[inner > _MOVING_CHANGE].sum()))
-        steady = self._motions[-1] >= max(_LEAST_MOTION, _STEADY * max(self._motions))
+        steady = self._motions[-1] >= np.clip(_STEADY * max(self._motions), _LEAST_MOTION, _PLAIN_MOTION)
         self._moving.append(share if steady else 0)
         if changed or (not self.stalled and self._life > _SIGN_OF_LIFE):
             self.alive_s, self._life = time_s, 0.0
