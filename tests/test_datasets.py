@@ -44,7 +44,14 @@ def test_dadas_table_counts_from_one_and_keeps_near_misses(tmp_path, text):
     )
 
 
-@pytest.mark.parametrize("text", [CCD, CCD.replace("000014", "14").replace("0017", "17").replace(",", ";")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        CCD,
+        CCD.replace("000014", "14").replace("0017", "17").replace(",", ";"),
+        '"' + CCD.replace("1, ", "1.0, ").replace(",", '","'),
+    ],
+)
 def test_ccds_list_gives_the_crashes_and_its_normal_folder_the_rest(tmp_path, text):
     (tmp_path / "Crash-1500.txt").write_text(text)
     (tmp_path / "Normal").mkdir()

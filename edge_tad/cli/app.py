@@ -1,5 +1,6 @@
 """The `edge-tad` command. Each job is imported only when it runs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -123,6 +124,8 @@ def main() -> None:
     # Our arrays are too small to share out, and idle worker threads spin on the cores that the decoder needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
     try:
         app()
     except (EdgeTadError, OSError) as error:

@@ -13,7 +13,6 @@ from edge_tad.video.finding import find_recordings
 _DADA_COLUMNS = ("type", "video", "accident", "abnormal_start", "accident_frame", "abnormal_end")
 _PED2_COLUMNS = ("file", "start_frame", "end_frame")
 _CCD_FRAMES = 50
-_CCD_LINE = re.compile(r"\d{1,6}\W+(?:[01]\W+){50}")
 _DADA_FPS = 30.0
 # DADA-2000's types run from the filming car's own accidents to those of others.
 _DADA_EGO = {*range(1, 19), 61}
@@ -42,7 +41,7 @@ def read_clips(path: Path) -> list[Clip]:
     with reading(path) as text:
         if text.lstrip().startswith("{"):
             clips = _dota(text, path.parent)
-        elif any(_CCD_LINE.match(line.strip()) for line in text.splitlines()[:100]):
+        elif any(_ccd_flags(_ccd_cells(line)) for line in text.splitlines()[:100]):
             clips = _ccd(text, path.parent)
         elif has_columns(text, ("type", "video")):
             clips = read_rows(text, _DADA_COLUMNS, (), lambda row: _dada(row, path.parent))
@@ -76,14 +75,24 @@ def _dota(text: str, folder: Path) -> list[Clip]:
     return clips
 
 
+def _ccd_cells(line: str) -> list[str]:
+    return re.findall(r"(\w+)(?:\.0+\b)?", line)
+
+
+def _ccd_flags(cells: list[str]) -> list[str]:
+    """Empty unless the line has one for each frame."""
+    flags = cells[1 : 1 + _CCD_FRAMES]
+    return flags if len(flags) == _CCD_FRAMES and set(flags) <= {"0", "1"} else []
+
+
 def _ccd(text: str, folder: Path) -> list[Clip]:
     clips: list[Clip] = []
     for number, line in enumerate(text.splitlines(), 1):
-        cells = re.findall(r"\w+", line)
+        cells = _ccd_cells(line)
         if not cells or (not clips and not cells[0].isdigit()):
             continue
-        flags, rest = cells[1 : 1 + _CCD_FRAMES], cells[1 + _CCD_FRAMES :]
-        if len(rest) != 5 or not set(flags) <= {"0", "1"} or not all(map(str.isdigit, (cells[0], rest[1]))):
+        flags, rest = _ccd_flags(cells), cells[1 + _CCD_FRAMES :]
+        if len(rest) != 5 or not flags or not all(map(str.isdigit, (cells[0], rest[1]))):
             raise ManifestError(f"line {number}: CCD's lines hold a name, {_CCD_FRAMES} flags and five more fields")
         crash = [frame for frame, flag in enumerate(flags) if flag == "1"]
         label = CrashLabel(crash[0], crash[0], crash[-1], rest[-1].lower() == "yes") if crash else None
