@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -26,10 +27,18 @@ def test_enough_video_gives_the_rate_that_was_asked_for(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_short_video_gives_an_estimate_that_never_loosens_the_earlier_threshold(seed):
-    found = calibrated([noise(seed, 0.5)], 4, None)
+    times_s, _ = noise(seed, 0.5)
+    found = calibrated([(times_s, np.random.default_rng(seed).normal(size=len(times_s)))], 4, None)
     assert not found.supported and found.hours_needed == 18
-    assert found.calibration.low == pytest.approx(np.log(864000 / 4), abs=2)
+    assert found.calibration.low == pytest.approx(NormalDist().inv_cdf(1 - 4 / 864000), abs=0.6)
     assert calibrated([noise(seed, 0.5)], 4, STRICT).calibration == STRICT
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_minute_of_video_does_not_give_a_threshold_that_nothing_reaches(seed):
+    random = np.random.default_rng(seed)
+    strengths = random.normal(0, 1, 20).repeat(30) + random.normal(0, 0.1, 600)  # traffic comes and goes
+    assert strengths.max() < calibrated([(np.arange(600) / 10, strengths)], 24, None).calibration.low < 5.5
 
 
 def test_constant_strengths_still_give_levels_in_order():

@@ -1,19 +1,20 @@
 """Sets a model's levels from the strengths that it gave to normal video."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
 from edge_tad.alerts.accidents import HOLD_S
 from edge_tad.alerts.rates import Run, threshold_for
+from edge_tad.arrays import Array
 from edge_tad.bundle.manifest import Calibration
 from edge_tad.video.sampling import PERIOD_S
 
 SHORTEST_S = 3.0
 _SUPPORT = 3  # with no alarm in the time that should bring this many, the rate is shown at 95 % confidence
-_TAIL_SHARE, _LEAST_TAIL = 0.1, 8  # of the peaks, to which an exponential tail is fitted
+_TAIL_SHARE, _LEAST_TAIL = 0.1, 16  # of the peaks, from which rarer ones are extrapolated
 _RARER = 10  # each level of risk is this many times rarer in normal video than the one below
 
 
@@ -34,19 +35,29 @@ def calibrated(runs: Sequence[Run], alarms_per_day: float, earlier: Calibration 
     hours, hours_needed = len(strengths) * PERIOD_S / 3600, _SUPPORT * 24 / alarms_per_day
     allowed = alarms_per_day * hours / 24
     peaks = np.sort(np.concatenate([_peaks(run) for run in runs if len(run[0])]))
+    # The highest peaks lie near a straight line against the normal quantiles of their ranks.
     tail = peaks[-max(_LEAST_TAIL, round(_TAIL_SHARE * len(peaks))) :]
-    scale = max(float(np.mean(tail - tail[0])), 0.1 * float(strengths.std()), 1e-4)
+    quantiles = np.array([_quantile((len(tail) - rank - 0.5) / len(peaks)) for rank in range(len(tail))])
+    half = len(tail) // 2  # medians, so that one glitch in the video does not tilt it
+    slopes = (tail[-half:] - tail[:half]) / (quantiles[-half:] - quantiles[:half]) if half else [0]
+    slope = max(float(np.median(slopes)), float(np.ptp(np.quantile(strengths, [0.5, 0.7]))), 1e-4)
+    at_low, at_medium, at_high = (_quantile(min(allowed / len(peaks), 0.5) / _RARER**level) for level in range(3))
     low = threshold_for(runs, allowed)
     method = f"{alarms_per_day:g} false alarms a day, measured on {hours:.2g} hours of normal video"
     if hours < hours_needed:
-        low = max(low, float(tail[0]) + scale * math.log(len(tail) / allowed))
+        low = max(low, float(np.median(tail + slope * (at_low - quantiles))))
         method = method.replace("measured on", "extrapolated from")
         if earlier and earlier.low >= low:
             return Calibrated(earlier, hours, hours_needed)
-    typical, step = min(float(np.median(strengths)), low - scale), scale * math.log(_RARER)
-    return Calibrated(Calibration(typical, low, low + step, low + 2 * step, method), hours, hours_needed)
+    typical = min(float(np.median(strengths)), low - slope)
+    medium, high = (low + slope * (quantile - at_low) for quantile in (at_medium, at_high))
+    return Calibrated(Calibration(typical, low, medium, high, method), hours, hours_needed)
 
 
-def _peaks(run: Run) -> np.ndarray:
+def _quantile(above: float) -> float:
+    return -NormalDist().inv_cdf(max(above, 1e-300))
+
+
+def _peaks(run: Run) -> Array:
     """The greatest strength in each stretch that would count as one alarm."""
     return np.maximum.reduceat(run[1], np.flatnonzero(np.diff(run[0] // HOLD_S, prepend=-1)))
