@@ -49,6 +49,7 @@ def fitted(command, normal, short_epochs):
     ran = command("fit", normal, "--out", normal.parent / "tgu", "--no-mask", *TINY)
     assert ran.status == 0, ran.err
     assert "Training: 100%" in ran.err and "too short to support" in ran.err
+    assert "dB against copying" in ran.out
     return normal.parent / "tgu"
 
 

@@ -150,6 +150,12 @@ def _changed(recipe: Any, **changes: int | None) -> Any:
 
 
 def _tell_finished(finished: "Finished", out: Path) -> None:
+    from edge_tad.cli.screen import complain
+
+    if finished.gain_db is not None:
+        print(f"On held-out frames its PSNR is {finished.gain_db:+.1f} dB against copying the last frame.")
+        if finished.gain_db <= 0:
+            complain("the predictor has learned nothing of use: give it more epochs, or video with more traffic")
     print(finished.agreement)
     _tell_calibrated(finished.calibrated, out)
 

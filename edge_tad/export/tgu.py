@@ -75,7 +75,7 @@ def export_tgu(
         _LICENCE,
     )
     errors = [
-        _psnr_db(part.runner.run(run[None, :-1]), run) - _psnr_db(in_torch(network, [run[None, :-1]]), run)
+        psnr_db(part.runner.run(run[None, :-1])[0][0], run) - psnr_db(in_torch(network, [run[None, :-1]])[0][0], run)
         for run in runs[1::2]
     ]
     agreement = Agreement(
@@ -88,5 +88,6 @@ def export_tgu(
     return agreement
 
 
-def _psnr_db(outputs: list[Array], run: Array) -> float:
-    return masked_error(outputs[0][0], run[-1], np.array([[0, 0, *run.shape[1:3]]]))[0].psnr_db
+def psnr_db(predicted: Array, run: Array) -> float:
+    """Against the last frame of `run`, with no mask."""
+    return masked_error(predicted, run[-1], np.array([[0, 0, *run.shape[1:3]]]))[0].psnr_db

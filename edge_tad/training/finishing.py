@@ -18,6 +18,7 @@ from edge_tad.progress import OnProgress
 class Finished:
     agreement: Agreement
     calibrated: Calibrated
+    gain_db: float | None = None  # of TGU-Net's PSNR over copying the last frame, on held-out frames
 
 
 def calibrate_into(

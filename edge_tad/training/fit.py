@@ -11,8 +11,9 @@ import torch
 from edge_tad.bundle.manifest import UNCALIBRATED, Precision, Provenance
 from edge_tad.bundle.writing import check_destination
 from edge_tad.evaluation.traces import fingerprint
+from edge_tad.export.parts import in_torch
 from edge_tad.export.samples import COUNT
-from edge_tad.export.tgu import TguSettings, export_tgu, mask_graph
+from edge_tad.export.tgu import TguSettings, export_tgu, mask_graph, psnr_db
 from edge_tad.networks.checkpoints import Checkpoint, Header
 from edge_tad.progress import OnProgress, silently
 from edge_tad.training.devices import choose_device
@@ -53,4 +54,5 @@ def fit(videos: Sequence[Path], out: Path, job: FitJob, on_progress: OnProgress 
         checkpoint = Checkpoint(header, network.state_dict(), torch.from_numpy(np.stack(runs)))
         video = stretches.for_calibration()
         found = calibrate_into(work / "bundle", checkpoint, video, job.false_alarms_per_day, out, on_progress)
-    return Finished(agreement, found)
+    gains = [psnr_db(in_torch(network, [run[None, :-1]])[0][0], run) - psnr_db(run[-2], run) for run in runs]
+    return Finished(agreement, found, float(np.mean(gains)))
