@@ -22,7 +22,7 @@ def faults(shared, ffmpeg, tmp_path_factory):
     for name in CRASHES + NORMAL:
         clip = shared / "footage" / name
         if name in NORMAL:
-            cut = ["ffmpeg", "-v", "error", "-i", clip, "-t", "6", "-c", "copy", clip := folder / Path(name).name]
+            cut = ["ffmpeg", "-v", "error", "-i", clip, "-t", "6", "-crf", "18", clip := folder / Path(name).name]
             subprocess.run(cut, check=True)
         subprocess.run(["bash", shared / "make_faults.sh", clip, folder / name], check=True, capture_output=True)
     return folder

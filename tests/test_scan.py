@@ -7,6 +7,7 @@ import pytest
 from filming import drive, encode, ended, feed, junction
 
 from edge_tad.video.file import VideoFile
+from edge_tad.video.recording import Damage
 
 EVENT_KEYS = ["type", "id", "source", "start_s", "alert_s", "end_s", "confidence", "risk", "box_xyxy", "label"]
 
@@ -116,6 +117,20 @@ def test_a_gap_keeps_later_events_at_their_real_time(command, clips, tmp_path):
     ran = command("scan", path, "--json", "--camera", "dashcam")
     assert ran.records("accident")[0]["alert_s"] == pytest.approx(whole["alert_s"] + 10, abs=0.3)
     assert ran.records("summary")[0]["not_judged_s"] > 10
+
+
+def test_a_transport_stream_that_is_cut_between_two_packets_is_reported(tmp_path):
+    whole = encode(tmp_path / "whole.ts", drive(False)[:40]).read_bytes()
+
+    def damaged(packets):
+        (tmp_path / "cut.ts").write_bytes(whole[: packets * 188])
+        return any(isinstance(item, Damage) for item in VideoFile(tmp_path / "cut.ts").read())
+
+    count = len(whole) // 188
+    assert not damaged(count)
+    assert (
+        sum(map(damaged, range(count * 3 // 4, count * 3 // 4 + 20))) >= 19
+    )  # a cut after a whole picture shows nothing
 
 
 def test_pictures_lost_from_a_transport_stream_are_reported(command, tmp_path):

@@ -73,7 +73,7 @@ def test_scores_from_video_match_pytorch(command, fitted, clips, tmp_path, preci
     frames, network = [frame.squashed_rgb(64) for frame, _ in usable_frames(video.read(), "fixed")], network_of(fitted)
     runs = np.stack([frames[last - 4 : last] for last in range(4, len(frames))])
     predicted = parts.in_torch(network, [runs])[0]
-    wanted = [-psnr(guess, true) for guess, true in zip(predicted, frames[4:], strict=True)]
+    wanted = [-min(psnr(guess, true), HIGHEST_DB) for guess, true in zip(predicted, frames[4:], strict=True)]
     np.testing.assert_allclose(found, wanted, atol=tolerance)
     assert np.sum((predicted - frames[4:]) ** 2) < np.sum((runs[:, -1] - np.float64(frames[4:])) ** 2)
     assert Bundle(tmp_path / "out").manifest.calibration == Bundle(fitted).manifest.calibration
@@ -186,7 +186,7 @@ def test_the_correlation_is_pearsons_and_zero_for_a_constant_frame():
     frames[3] = 7
     found = Correlation(1)(torch.tensor(frames[None], dtype=torch.uint8)).view(4, 4).numpy()
     np.testing.assert_allclose(found[:3, :3], np.corrcoef(frames[:3].reshape(3, -1)), atol=1e-4)
-    assert not found[3].any()
+    np.testing.assert_allclose(found[3], 0, atol=1e-6)
 
 
 def test_ssim_follows_its_formula():

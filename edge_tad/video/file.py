@@ -17,13 +17,13 @@ from edge_tad.video.picture import size_problem
 from edge_tad.video.recording import Damage, Shot
 from edge_tad.video.sampling import slot
 from edge_tad.video.timeline import Timeline
+from edge_tad.video.transport import is_cut_short
 
 if TYPE_CHECKING:  # it is generic in the stubs alone
     Packet = av.Packet[Any]
 else:
     Packet = av.Packet
 
-_TS_PACKET_BYTES = {".ts": 188, ".mts": 192, ".m2ts": 192}
 _STEADY_PACKETS = 12
 _MISSING_END_S = 1.0  # a header may promise this much more than the last picture's time
 
@@ -35,7 +35,7 @@ class VideoFile:
             self._video_s = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
             self.duration_s = self._video_s or (container.duration / av.time_base if container.duration else None)
             self.fps = float(stream.average_rate or stream.guessed_rate or 25)
-            self._transport_stream = container.format.name == "mpegts"
+            self._transport_id = stream.id if container.format.name == "mpegts" else None
 
     def frame_times_s(self) -> Array:
         with self._open() as (container, stream):
@@ -63,7 +63,7 @@ class VideoFile:
         if not pictures:
             raise VideoError("no picture in it can be decoded")
         if self._cut_short(timeline.now_ns / 1e9):
-            yield Damage(timeline.now_ns, "the file is cut short")
+            yield Damage(timeline.now_ns, "the file seems to be cut short")
 
     def glimpses(self, count: int, apart_s: float) -> Generator[Shot, None, None]:
         with self._open() as (container, stream):
@@ -75,9 +75,8 @@ class VideoFile:
                 yield from (Shot(_picture(item, stream), time_ns) for item in items[:1] if not isinstance(item, str))
 
     def _cut_short(self, end_s: float) -> bool:
-        if self._transport_stream:  # it has no header to promise a length
-            size = self._path.stat().st_size
-            return all(size % packet for packet in _TS_PACKET_BYTES.values())
+        if self._transport_id is not None:
+            return is_cut_short(self._path, self._transport_id, self.frame_times_s())
         return self._video_s is not None and self._video_s - end_s > _MISSING_END_S + 1 / self.fps
 
     @contextmanager
