@@ -157,6 +157,14 @@ def test_a_picture_that_was_frozen_from_the_start_counts_as_not_judged(fixed):
     assert stream.judged_s == pytest.approx(0)
 
 
+def test_a_key_frame_does_not_vouch_for_the_frozen_seconds_before_it(fixed):
+    random, still, stream = np.random.default_rng(0), junction()[-1], fixed.stream()
+    live = [noisy(still, random, 1) for _ in range(20)]
+    (event,) = ended(stream, feed(stream, live + live[-1:] * 80 + [noisy(still, random, 1)] * 140))
+    assert (event.type, event.start_s) == ("camera_frozen", pytest.approx(2, abs=0.2))
+    assert stream.judged_s < 2
+
+
 def test_an_empty_still_street_is_not_frozen(fixed):
     random, stream = np.random.default_rng(0), fixed.stream()
     results = feed(stream, [noisy(junction()[-1], random, 1) for _ in range(160)])

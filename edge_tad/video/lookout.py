@@ -62,7 +62,7 @@ class Lookout:
             return Sight(frame, blind="camera_dark", blind_since_s=self._dark_since_s)
         self._dark_since_s = None
         if self._stillness.frozen(frame.time_s):
-            return Sight(frame, blind="camera_frozen", blind_since_s=self._stillness.alive_s)
+            return Sight(frame, blind="camera_frozen", blind_since_s=self._stillness.frozen_since_s)
         if self._stillness.stalled:
             return Sight(frame)
         used = self._used

@@ -27,6 +27,7 @@ class Stillness:
     def __init__(self) -> None:
         self.stalled = False
         self.alive_s = 0.0  # when the picture last showed that it is live
+        self.frozen_since_s = 0.0  # if it turns out to be frozen
         self._last: Array | None = None
         self._motions: deque[int] = deque(maxlen=6)
         # The changed share of the last frames, where they moved. Two, as a freeze between samples cuts one step short.
@@ -44,7 +45,7 @@ class Stillness:
     def see(self, gray: Array, time_s: float) -> None:
         last, self._last = self._last, gray
         if last is None:
-            self.alive_s = time_s
+            self.alive_s = self.frozen_since_s = time_s
             return
         change = cv2.absdiff(gray, last)
         cells = cv2.resize(change, None, fx=1 / _CELL, fy=1 / _CELL, interpolation=cv2.INTER_AREA)
@@ -61,4 +62,6 @@ class Stillness:
         steady = self._motions[-1] >= np.clip(_STEADY * max(self._motions), _LEAST_MOTION, _PLAIN_MOTION)
         self._moving.append(share if steady else 0)
         if changed or (not self.stalled and self._life > _SIGN_OF_LIFE):
+            # The first key frame of a frozen picture passes for a sign of life, so the last faint sign may be false.
+            self.frozen_since_s = time_s if changed else self.alive_s
             self.alive_s, self._life = time_s, 0.0
