@@ -39,7 +39,7 @@ from edge_tad.video.picture import ArrayPicture
 T = TypeVar("T")
 _FOLDS = 5
 _TAKES = {"dashcam": 8, "fixed": 6}
-_INT8_TOLERANCE = 0.05  # back ends round differently, and land near 0.01
+_INT8_TOLERANCE = 0.05  # against PyTorch; both back ends land near 0.03
 _log = logging.getLogger(__name__)
 
 
