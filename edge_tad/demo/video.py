@@ -24,11 +24,11 @@ def demo_frames(crash: bool = True) -> Iterator[Array]:
         yield cv2.add(image, noise[top : top + HEIGHT], dtype=cv2.CV_8U)
 
 
-def write_demo(path: Path, crash: bool = True) -> None:
+def write_demo(path: Path) -> None:
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", FPS, {"preset": "veryfast", "crf": "21"})
         assert isinstance(stream, av.VideoStream)
         stream.width, stream.height, stream.pix_fmt = WIDTH, HEIGHT, "yuv420p"
-        for image in demo_frames(crash):
+        for image in demo_frames():
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="bgr24")))
         container.mux(stream.encode())

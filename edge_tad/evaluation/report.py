@@ -60,9 +60,7 @@ def report(cases: Sequence[Case], protocol: str) -> Report:
     caught, false_count = sum(map(len, scene_delays)), sum(map(len, false.values()))
     hours = sum(case.negative_s for case in cases) / 3600
     groups = list(scenes.values())
-    own = _ranking(groups, lambda trace: trace.scores, hours, protocol)
-    if protocol != "causal":
-        own = Ranking(_frame_auc(groups, lambda trace: _uncalibrated(trace, protocol), protocol), own.recall_at)
+    ranked: Signal = _scores if protocol == "causal" else lambda trace: _uncalibrated(trace, protocol)
     return Report(
         scenes=len(scenes),
         crashes=len(delays),
@@ -72,8 +70,8 @@ def report(cases: Sequence[Case], protocol: str) -> Report:
         negative_hours=hours,
         false_alarms_per_hour=rate(false_count, hours),
         median_delay_s=resampled([s for s in scene_delays if s], lambda drawn: float(np.median(np.concatenate(drawn)))),
-        frame_auc=own.frame_auc,
-        recall_at=own.recall_at,
+        frame_auc=_frame_auc(groups, ranked, protocol),
+        recall_at=_recalls(groups, _scores, hours),
         judged_share=float(np.concatenate([case.trace.valid for case in cases]).mean()),
         baselines={name: _ranking(groups, signal, hours, protocol) for name, signal in BASELINES.items()},
         missed=[name for name, delay_s in delays.items() if delay_s is None],
@@ -82,9 +80,16 @@ def report(cases: Sequence[Case], protocol: str) -> Report:
 
 
 def _ranking(scenes: Sequence[Sequence[Case]], signal: Signal, hours: float, protocol: str) -> Ranking:
+    return Ranking(_frame_auc(scenes, signal, protocol), _recalls(scenes, signal, hours))
+
+
+def _recalls(scenes: Sequence[Sequence[Case]], signal: Signal, hours: float) -> dict[str, float | None]:
     cases = [case for scene in scenes for case in scene]
-    recalls = {str(allowed): _recall(cases, signal, allowed * hours) for allowed in CURVE_RATES}
-    return Ranking(_frame_auc(scenes, signal, protocol), recalls)
+    return {str(allowed): _recall(cases, signal, allowed * hours) for allowed in CURVE_RATES}
+
+
+def _scores(trace: Trace) -> Array:
+    return trace.scores
 
 
 def _frame_auc(scenes: Sequence[Sequence[Case]], signal: Signal, protocol: str) -> Estimate | None:

@@ -36,13 +36,12 @@ class Agreement:
     def __str__(self) -> str:
         return f"Against PyTorch on {self.samples} samples, {self.measure} is {self.error:.2g} (limit {self.limit:g})."
 
-    def enforce(self, precision: Precision) -> "Agreement":
+    def enforce(self, precision: Precision) -> None:
         if not self.error <= self.limit:
             raise ModelError(
                 f"the {precision} export drifts from PyTorch, so it was not written: {self.measure} is "
                 f"{self.error:.2g}, where {self.limit:g} is allowed; use a wider precision"
             )
-        return self
 
 
 def in_torch(network: torch.nn.Module, inputs: Inputs) -> list[Array]:

@@ -10,6 +10,7 @@ import numpy as np
 from edge_tad.arrays import Array
 from edge_tad.demo.video import FPS, demo_frames
 from edge_tad.errors import VideoError
+from edge_tad.spread import spread
 from edge_tad.video.finding import find_recordings, naming, open_recording
 from edge_tad.video.frame import Frame
 from edge_tad.video.picture import ArrayPicture
@@ -24,7 +25,7 @@ _APART_FRAMES = 10
 def filmed_runs(videos: Sequence[Path], camera: str, length: int, prepare: Prepare) -> list[Array]:
     """Up to COUNT runs of `length` consecutive frames, shared out among the videos."""
     paths, runs = find_recordings(videos), []
-    paths = paths[:: -(-len(paths) // COUNT)]
+    paths = spread(paths, COUNT)
     for path in paths:
         with naming(path), closing(open_recording(path).read()) as items:
             runs += _runs(items, camera, length, prepare, -(-COUNT // len(paths)))

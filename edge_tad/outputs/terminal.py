@@ -22,10 +22,9 @@ def clock(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{tenths / 10:04.1f}" if hours else f"{minutes}:{tenths / 10:04.1f}"
 
 
-def plain_table(*headings: str, title: str | None = None) -> Table:
+def plain_table(*headings: str) -> Table:
     columns = (Column(heading, overflow="fold") for heading in headings)
-    heading = None if title is None else Text(printable(title), "bold")
-    return Table(*columns, box=None, pad_edge=False, title=heading, title_justify="left")
+    return Table(*columns, box=None, pad_edge=False)
 
 
 def show_events(events: Sequence[Event], console: Console) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from edge_tad.bundle.reading import Bundle
 from edge_tad.detector import Detector
+from edge_tad.spread import spread
 from edge_tad.video.finding import naming, open_recording
 from edge_tad.video.folder import DEFAULT_FPS
 from edge_tad.video.mount import guess_camera
@@ -36,7 +37,7 @@ class Models:
         if self.only_camera or self.yolo:
             return self.only_camera or "fixed"
         votes = Counter[str]()
-        for path in paths[:: -(-len(paths) // _VOTERS)]:
+        for path in spread(list(paths), _VOTERS):
             with naming(path):
                 votes[guess_camera(open_recording(path, fps))] += 1
         return votes.most_common(1)[0][0]

@@ -23,6 +23,7 @@ from edge_tad.evaluation.datasets import read_clips
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.evaluation.traces import fingerprint
 from edge_tad.export.graphs import Narrowing, narrowed, to_onnx
+from edge_tad.export.parts import in_torch
 from edge_tad.road_users.small import Backdrop, SmallFinder
 from edge_tad.scorers.dashcam.trends import NAMES, Trends
 from edge_tad.scorers.fixed.cues import RANGES, FixedCues
@@ -75,8 +76,6 @@ def _road_users(clips: Sequence[Clip], yolox: Path, work: Path, steps: int) -> N
     for image in islice(demo_frames(), 0, 70, 2):  # the reference input ships, so it is drawn and not filmed
         drawn = backdrop.planes(framer.frame(ArrayPicture(image, "bgr"), 0).gray)[None]
     examples = [[clip.planes[None, len(clip.planes) // 2]] for clip in labelled if not clip.still]
-    with torch.no_grad():
-        wanted = network(torch.from_numpy(drawn)).numpy()
     # Faint differences go in, and fine offsets come out.
     graph = narrowed(
         to_onnx(network, [drawn]),
@@ -84,7 +83,7 @@ def _road_users(clips: Sequence[Clip], yolox: Path, work: Path, steps: int) -> N
         examples,
         Narrowing(("/stem", "/fine", "/middle", "/coarse", "/from_", "/neck", "/Resize", "/Add")),
     )
-    return NewGraph(graph, [drawn], [wanted], _INT8_TOLERANCE, "int8")
+    return NewGraph(graph, [drawn], in_torch(network, [drawn]), _INT8_TOLERANCE, "int8")
 
 
 def _replayed(clips: Sequence[Clip], new_stepper: Callable[[], Stepper[T]]) -> list[Replay[T]]:
@@ -110,13 +109,11 @@ def _head(
     calibration, recall = levels(scored)
     _log.info("cross-validated recall %.2f at %s", recall, calibration)
     head, example = fit(found), np.random.default_rng(0).random((4, cues), np.float32)
-    return NewGraph(to_onnx(head, [example]), [example], [_weigh(head, example)[:, None]], 1e-4), calibration
+    return NewGraph(to_onnx(head, [example]), [example], in_torch(head, [example]), 1e-4), calibration
 
 
 def _weigh(head: torch.nn.Module, cues: Array) -> Array:
-    with torch.no_grad():
-        logits: Array = head(torch.from_numpy(cues)).numpy()[:, 0]
-    return logits
+    return in_torch(head, [cues])[0][:, 0]
 
 
 def _manifest(

@@ -16,6 +16,7 @@ from edge_tad.export.samples import COUNT
 from edge_tad.export.tgu import TguSettings, export_tgu, mask_graph, psnr_db
 from edge_tad.networks.checkpoints import Checkpoint, Header
 from edge_tad.progress import OnProgress, silently
+from edge_tad.spread import spread
 from edge_tad.training.devices import choose_device
 from edge_tad.training.finishing import Finished, calibrate_into
 from edge_tad.training.resume import workspace
@@ -46,7 +47,7 @@ def fit(videos: Sequence[Path], out: Path, job: FitJob, on_progress: OnProgress 
         network = train_tgu(store, config, job.recipe, device, work / "state.pt", on_progress)
         on_progress("Exporting", 0)
         held_out = runs_in(store, config.history, held_out=True)
-        runs = [store.run(last, config.history + 1) for last in held_out[:: -(-len(held_out) // COUNT)]]
+        runs = [store.run(last, config.history + 1) for last in spread(held_out, COUNT)]
         provenance = Provenance(True, "edge-tad fit", f"{stretches.starts_s[-1]:.0f} s of one camera's video", clips)
         about = UNCALIBRATED, provenance
         agreement = export_tgu(network, job.settings.psnr_over, mask, runs, job.precision, about, work / "bundle")

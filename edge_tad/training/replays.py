@@ -22,9 +22,7 @@ _LATE_LABEL_S = 1.0  # some public labels start after the impact
 
 @dataclass(frozen=True)
 class Replay(Generic[T]):
-    name: str
     scene: str
-    take: Take
     crash: Crash | None  # in the take's own time
     times_s: Array
     cues: list[T]  # one for each time
@@ -54,4 +52,4 @@ def replays(clip: Clip, takes: int, new_stepper: Callable[[], Stepper[T]]) -> It
                 found.append(cues)
         timed = Crash(*map(take.time_of, astuple(crash))) if crash else None
         if found:
-            yield Replay(clip.path.name, clip.scene, take, timed, np.array(times_s), found)
+            yield Replay(clip.scene, timed, np.array(times_s), found)

@@ -14,6 +14,7 @@ from edge_tad.arrays import Array
 from edge_tad.errors import ModelError, VideoError
 from edge_tad.networks.tgu import TguConfig, TguNet
 from edge_tad.progress import OnProgress
+from edge_tad.spread import spread
 from edge_tad.training.devices import fastest_precision
 from edge_tad.training.frame_store import FrameStore
 from edge_tad.training.resume import Progressing
@@ -57,7 +58,7 @@ def train_tgu(
     training, held_out = (runs_in(store, config.history, flag) for flag in (False, True))
     if min(len(training), len(held_out)) < 2 * config.history:
         raise VideoError("too little of the video shows a clear, moving picture to fit on")
-    checks = [store.run(last, config.history + 1) for last in held_out[:: -(-len(held_out) // _VALIDATION_RUNS)]]
+    checks = [store.run(last, config.history + 1) for last in spread(held_out, _VALIDATION_RUNS)]
     torch.manual_seed(0)
     network = TguNet(config).to(device).to(memory_format=torch.channels_last)
     optimiser = torch.optim.Adam(network.parameters(), recipe.rate)

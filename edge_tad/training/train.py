@@ -22,6 +22,7 @@ from edge_tad.networks.checkpoints import Checkpoint, Header
 from edge_tad.networks.tthf import FINE_PROMPTS
 from edge_tad.pipeline.calibrate import Normal
 from edge_tad.progress import OnProgress, silently
+from edge_tad.spread import spread
 from edge_tad.training.devices import choose_device
 from edge_tad.training.finishing import Finished, calibrate_into
 from edge_tad.training.levels import folds
@@ -58,7 +59,7 @@ def train(clips: Sequence[Clip], out: Path, job: TrainJob, on_progress: OnProgre
         network = train_tthf(network, store, job.recipe, device, work, on_progress)
         on_progress("Exporting", 0)
         lasts = np.flatnonzero(store.rows[:, 0] != NO_PAIR)
-        pairs = [store.run(last, 2) for last in lasts[:: -(-len(lasts) // COUNT)]]
+        pairs = [store.run(last, 2) for last in spread(lasts, COUNT)]
         data = f"{len(clips)} labelled dashcam clips, from {job.backbone} with the weights {Path(job.weights).name}"
         provenance = Provenance(True, "edge-tad train", data, prints)
         about = UNCALIBRATED, provenance

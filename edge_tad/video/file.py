@@ -17,7 +17,7 @@ from edge_tad.video.picture import size_problem
 from edge_tad.video.recording import Damage, Shot
 from edge_tad.video.sampling import slot
 from edge_tad.video.timeline import Timeline
-from edge_tad.video.transport import is_cut_short
+from edge_tad.video.transport import breaks_beat, is_cut_short
 
 if TYPE_CHECKING:  # it is generic in the stubs alone
     Packet = av.Packet[Any]
@@ -151,12 +151,7 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[Pack
     try:
         for packet in container.demux(stream):
             if packet.dts is not None:
-                steps = np.diff(stamps) if len(stamps) == _STEADY_PACKETS else None
-                if (
-                    steps is not None
-                    and steps.max() < 1.1 * steps.min()
-                    and packet.dts - stamps[-1] > 1.9 * steps.max()
-                ):
+                if len(stamps) == _STEADY_PACKETS and breaks_beat(np.diff(stamps), packet.dts - stamps[-1]):
                     yield "data is missing"
                 stamps.append(packet.dts)
             yield packet

@@ -1,4 +1,4 @@
-"""Tells whether an MPEG transport stream was cut off. It has no header to promise a length."""
+"""Tells whether an MPEG transport stream was cut off or lost pictures. It has no header to promise a length."""
 
 from pathlib import Path
 
@@ -27,6 +27,11 @@ def is_cut_short(path: Path, video_id: int, times_s: Array) -> bool:
     return True
 
 
+def breaks_beat(steps: Array, step: float) -> bool:
+    """Whether `steps` are steady, and `step` is long enough to have skipped one of them."""
+    return bool(steps.max() < 1.1 * steps.min() and step > 1.9 * steps.max())
+
+
 def _is_padded(packet: Array) -> bool:
     has_field, length, flags = packet[3] & 0x20, packet[4], packet[5]
     if not has_field or length == 0:
@@ -38,4 +43,4 @@ def _lacks_pictures(times_s: Array) -> bool:
     """Pictures are stored ahead of those shown before them, so a cut between pictures leaves a gap near the end."""
     steps = np.diff(times_s)
     before, last = steps[-3 * _REORDERED : -_REORDERED], steps[-_REORDERED:]
-    return len(before) > 0 and before.max() < 1.1 * before.min() and last.max() > 1.9 * before.max()
+    return len(before) > 0 and breaks_beat(before, last.max())
