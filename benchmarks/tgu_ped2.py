@@ -14,7 +14,8 @@ import typer
 from msgspec import structs
 from scoring import cases_of, describe
 
-from edge_tad.backends.choice import choose_backend
+from edge_tad.backends.choice import cpu_backend
+from edge_tad.backends.contract import Runner
 from edge_tad.bundle.reading import Bundle
 from edge_tad.detector import Detector
 from edge_tad.evaluation.datasets import read_clips
@@ -22,7 +23,7 @@ from edge_tad.road_users.yolo import Yolo
 from edge_tad.scorers.tgu import TguScorer
 
 
-class Remembering:
+class Remembering(Runner):
     """Runs a graph once for each input, since the variants share most of their work."""
 
     def __init__(self, runner):
@@ -35,7 +36,7 @@ class Remembering:
 
 
 def main(labels: Path, full: Path, plain: Path, int8: Path) -> None:
-    clips, backend, manifest = read_clips(labels), choose_backend(), Bundle(full).manifest
+    clips, backend, manifest = read_clips(labels), cpu_backend(), Bundle(full).manifest
     yolo = Yolo(Remembering(Bundle(full).load("yolo", backend)), traffic_lights=True)
     for name, model in (("TGU-Net", full), ("plain U-Net", plain), ("TGU-Net in INT8", int8)):
         predictor = Remembering(Bundle(model).load("predictor", backend))

@@ -14,7 +14,7 @@ import torch
 import typer
 from scoring import cases_of, describe
 
-from edge_tad.backends.choice import choose_backend
+from edge_tad.backends.choice import cpu_backend
 from edge_tad.bundle.reading import Bundle
 from edge_tad.detector import Detector
 from edge_tad.evaluation.datasets import read_clips
@@ -40,7 +40,7 @@ class ZeroShot:
 
 
 def main(manifest: Path, model: Path, int8: Path) -> None:
-    clips, bundle, backend = read_clips(manifest), Bundle(model), choose_backend()
+    clips, bundle, backend = read_clips(manifest), Bundle(model), cpu_backend()
     encoder, zero_shot = bundle.load("image_encoder", backend), ZeroShot(bundle.load("temporal", backend))
     detector = Detector(bundle.manifest, lambda watch: TthfScorer(bundle.manifest, encoder, zero_shot, watch), "")
     cases = cases_of(clips, detector)

@@ -1,22 +1,34 @@
 """The way into the SDK."""
 
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from edge_tad.backends.choice import choose_backend
+from edge_tad.backends.choice import cpu_backend, named_backend
+from edge_tad.backends.contract import Backend
+from edge_tad.backends.names import GPU_NAMES
 from edge_tad.bundle.manifest import Manifest
 from edge_tad.bundle.reading import Bundle
+from edge_tad.cuda.kernels import kernel
+from edge_tad.errors import ModelError
 from edge_tad.scorers.choice import load_scorers
 from edge_tad.scorers.contract import ScorerFactory
+from edge_tad.scorers.loading import Loader, Network
 from edge_tad.stream import Stream
 
+_log = logging.getLogger(__name__)
 
+
+@dataclass(frozen=True)
 class Detector:
     """A loaded model. All of its streams share its networks."""
 
-    def __init__(self, manifest: Manifest, scorers: ScorerFactory, backend: str) -> None:
-        self.manifest, self.backend = manifest, backend
-        self._scorers = scorers
+    manifest: Manifest
+    _scorers: ScorerFactory
+    backend: str
+    networks: Sequence[Network] = ()  # each with the back end and the precision that it really runs on
 
     @classmethod
     def load(
@@ -33,10 +45,34 @@ class Detector:
     @classmethod
     def of(cls, bundle: Bundle, backend: str = "auto", detector: str | PathLike[str] | None = None) -> "Detector":
         """Loads an open bundle, whether or not its scores mean anything."""
-        chosen = choose_backend(backend)
-        scorers = load_scorers(bundle, chosen, None if detector is None else Path(detector))
-        return cls(bundle.manifest, scorers, chosen.name)
+        yolo = None if detector is None else Path(detector)
+        if backend != "auto":
+            return cls._on(named_backend(backend), bundle, yolo)
+        for on_gpu in _gpu_backends() if set(bundle.manifest.graphs) != {"head"} else ():
+            try:
+                return cls._on(on_gpu, bundle, yolo)
+            except ModelError as error:
+                _log.warning("%s is passed over: %s", on_gpu.name, error)
+        return cls._on(cpu_backend(), bundle, yolo)
 
-    def stream(self, source: str = "camera") -> Stream:
-        """A new stream, for one camera. Its events carry `source`."""
-        return Stream(self.manifest, self._scorers, source)
+    @classmethod
+    def _on(cls, backend: Backend, bundle: Bundle, yolo: Path | None) -> "Detector":
+        if backend.on_gpu:  # compiled now, so that no frame waits for it and no lack of NVRTC shows later
+            kernel("resample"), kernel("masked_psnr")
+        scorers = load_scorers(loader := Loader(bundle, backend, yolo))
+        return cls(bundle.manifest, scorers, backend.name, tuple(loader.networks))
+
+    def stream(self, source: str = "camera", *, skip: bool = True) -> Stream:
+        """A new stream, for one camera. Its events carry `source`.
+
+        With `skip`, the networks rest on some frames while the score is far from an alert.
+        """
+        return Stream(self.manifest, self._scorers, source, skip, self.backend in GPU_NAMES)
+
+
+def _gpu_backends() -> Iterator[Backend]:
+    for name in GPU_NAMES:
+        try:
+            yield named_backend(name)
+        except ModelError as error:
+            _log.debug("%s", error)

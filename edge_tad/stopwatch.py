@@ -14,4 +14,4 @@ class Stopwatch:
     def lap(self, stage: str) -> None:
         """Charges the time since the last lap to `stage`."""
         mark, self._mark = self._mark, perf_counter()
-        self.stages_ms[stage] = (self._mark - mark) * 1e3
+        self.stages_ms[stage] = self.stages_ms.get(stage, 0) + (self._mark - mark) * 1e3

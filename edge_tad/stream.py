@@ -1,21 +1,25 @@
 """Scores one camera's frames. Files, cameras, `eval` and `bench` all come through here."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 from edge_tad.alerts.accidents import Accidents
 from edge_tad.alerts.coverage import Coverage
 from edge_tad.alerts.health import Health
 from edge_tad.alerts.scale import score_of
-from edge_tad.arrays import Array
+from edge_tad.arrays import Array, CudaArray
 from edge_tad.bundle.manifest import Manifest
 from edge_tad.errors import FrameError, ModelError
 from edge_tad.events import Event, Origin
-from edge_tad.scorers.contract import Evidence, Scorer, ScorerFactory
+from edge_tad.scorers.contract import Evidence, Scorer, ScorerFactory, Setting
 from edge_tad.stopwatch import Stopwatch
 from edge_tad.video.lookout import LONGEST_STEP_S, Lookout, Sight
+from edge_tad.video.on_gpu import DevicePicture, UploadedPicture
 from edge_tad.video.picture import ArrayPicture, Picture
+
+_RESTED_S = 4.0  # the longest that a scorer remembers, so that by then all it holds is the same still picture
+_RESTING_STEP_S = 0.45  # a still picture is scored no more often than this
 
 
 @dataclass(frozen=True)
@@ -27,14 +31,18 @@ class Result:
     sampled: bool = False  # False between samples, where the last score holds
     strength: float | None = None  # the score before calibration, if this very frame was judged
     raw: float | None = None  # likewise, before any smoothing: TTHF's score, or minus TGU-Net's PSNR in dB
+    skipped: bool = False  # all was calm, so a network rested and its last output stood in
 
 
 class Stream:
     """Made by `Detector.stream`. Call it from one thread at a time; different streams may run at once."""
 
-    def __init__(self, manifest: Manifest, scorers: ScorerFactory, source: str) -> None:
-        self._manifest, self._scorers, self._source = manifest, scorers, source
+    def __init__(self, manifest: Manifest, scorers: ScorerFactory, source: str, skip: bool, on_gpu: bool) -> None:
+        self._manifest, self._scorers, self._source, self._on_gpu = manifest, scorers, source, on_gpu
         self._lookout, self._coverage, self._stopwatch = Lookout(manifest.camera), Coverage(), Stopwatch()
+        calm_below = (manifest.calibration.typical + manifest.calibration.low) / 2
+        self._setting = Setting(self._stopwatch, calm_below if skip else -math.inf)
+        self._scored: tuple[float, Evidence] | None = None  # the scorer's last frame
         self._alerts: tuple[Accidents, Health] | None = None
         self._scorer: Scorer | None = None
         self._held: tuple[float, float] | None = None  # time and score of the last judged frame
@@ -50,14 +58,15 @@ class Stream:
         """The time that each stage of the last update took."""
         return self._stopwatch.stages_ms
 
-    def update(self, image: Array, time_ns: int, pixel_format: str = "bgr") -> Result:
+    def update(self, image: Array | CudaArray, time_ns: int, pixel_format: str = "bgr") -> Result:
         """Takes the next frame, at any rate. The image is not kept, so its buffer is free again on return.
 
         `time_ns` is the capture time in nanoseconds, on any clock. `pixel_format` is bgr, rgb, gray or nv12.
         """
         if not (isinstance(time_ns, Real) and time_ns % 1 == 0):
             raise FrameError(f"time_ns must be a whole number of nanoseconds, not {time_ns!r}")
-        return self.see(ArrayPicture.checked(image, pixel_format), int(time_ns))
+        kind = DevicePicture if hasattr(image, "__cuda_array_interface__") else ArrayPicture
+        return self.see(kind.checked(image, pixel_format), int(time_ns))
 
     def see(self, picture: Picture, time_ns: int) -> Result:
         """`update` for a picture from one of our own decoders."""
@@ -67,6 +76,8 @@ class Stream:
             origin = Origin(self._source, time_ns)
             self._alerts = Accidents(origin), Health(origin, self._manifest.camera)
         self._stopwatch.start()
+        if self._on_gpu and not isinstance(picture, DevicePicture):
+            picture = UploadedPicture(picture)
         sight = self._lookout.see(picture, time_ns)
         self._stopwatch.lap("prepare")
         time_s = self._lookout.now_s
@@ -82,7 +93,7 @@ class Stream:
         if evidence is None:
             return Result(score, self._held is not None, events, time_s, True)
         raw = evidence.strength if evidence.raw is None else evidence.raw
-        return Result(score, True, events, time_s, True, evidence.strength, raw)
+        return Result(score, True, events, time_s, True, evidence.strength, raw, evidence.skipped)
 
     def close(self) -> list[Event]:
         """Ends the stream, and returns the events that were still open."""
@@ -98,12 +109,22 @@ class Stream:
             self._coverage.withdraw(sight.blind_since_s)
         if not sight.usable:
             return None
-        if sight.restart or self._scorer is None:
-            self._scorer = self._scorers(self._stopwatch)
-        if (evidence := self._scorer.step(sight.frame)) is None:
+        if (evidence := self._evidence(sight)) is None:
             return None
         if math.isnan(evidence.strength):
             raise ModelError(f"{self._manifest.name}: the network's output is not a number")
         self._held = sight.frame.time_s, score_of(evidence.strength, self._manifest.calibration)
         self._coverage.judged(sight.frame.time_s)
+        return evidence
+
+    def _evidence(self, sight: Sight) -> Evidence | None:
+        time_s = sight.frame.time_s
+        if sight.restart or self._scorer is None:
+            self._scorer, self._scored = self._scorers(self._setting), None
+        if self._scored and sight.rested_s >= _RESTED_S:
+            scored_s, last = self._scored
+            if time_s - scored_s < _RESTING_STEP_S and last.strength < self._setting.calm_below:
+                return replace(last, skipped=True)
+        evidence = self._scorer.step(sight.frame)
+        self._scored = (time_s, evidence) if evidence else None
         return evidence

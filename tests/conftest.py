@@ -61,6 +61,21 @@ def bundle(tmp_path):
     return shutil.copytree(BUILT_IN / "dashcam", tmp_path / "bundle")
 
 
+@pytest.fixture(scope="session")
+def untrained(tmp_path_factory):
+    """Bundles by method, or by method and precision. Each is made when it is first asked for."""
+    from tiny import untrained_bundle
+
+    class Bundles(dict):
+        def __missing__(self, key):
+            made = (
+                self[key, "fp32"] if isinstance(key, str) else untrained_bundle(tmp_path_factory.mktemp("bundle"), *key)
+            )
+            return self.setdefault(key, made)
+
+    return Bundles()
+
+
 @dataclass
 class Ran:
     status: int

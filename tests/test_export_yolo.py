@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from edge_tad.backends.choice import choose_backend
+from edge_tad.backends.choice import cpu_backend, named_backend
 from edge_tad.bundle.reading import Bundle
 from edge_tad.road_users.boxes import overlaps
 from edge_tad.road_users.yolo import Yolo
@@ -23,7 +23,7 @@ def test_the_graph_finds_what_ultralytics_finds(command, shared, tmp_path, preci
     assert ran.status == 0, ran.err
     from ultralytics import YOLO
 
-    yolo = Yolo.load(out, choose_backend())
+    yolo = Yolo.load(out, cpu_backend())
     frame = next(frame for frame, _ in usable_frames(VideoFile(video).read(), "fixed") if frame.time_s > 6)
     image = yolo.fitted(frame)
     wanted = YOLO(weights)(yolo.batch(image)[0], imgsz=(256, 320), conf=0.4, classes=[2, 7], verbose=False)[
@@ -39,7 +39,7 @@ def test_a_bundle_carries_its_yolo_graph_and_that_graphs_licence(command, shared
     bundle = Bundle(tmp_path / "out")
     assert bundle.verified(bundle.manifest.graphs["yolo"].onnx) == yolox.read_bytes()
     assert bundle.manifest.graphs["yolo"].licence.startswith("Apache-2.0")
-    assert bundle.load("yolo", choose_backend("onnxruntime")).inputs[0].shape == (1, 3, 416, 416)
+    assert bundle.load("yolo", named_backend("onnxruntime")).inputs[0].shape == (1, 3, 416, 416)
 
 
 def test_another_checkpoint_is_refused(command, tmp_path):

@@ -160,12 +160,3 @@ def test_the_demo_is_scanned_like_any_file(command, tmp_path):
     assert json.loads((tmp_path / "events.jsonl").read_text().splitlines()[0]) == accident
     (again,) = command("scan", (tmp_path / "junction.mp4").rename(tmp_path / "other.mp4"), "--json").records("accident")
     assert (again["alert_s"], again["confidence"]) == (accident["alert_s"], accident["confidence"])
-
-
-def test_bench_reports_each_stage_and_fails_a_deadline_that_cannot_be_met(command, clips):
-    ran = command("bench", clips / "drive_calm.mp4", "--json", "--deadline-ms", "1e-6")
-    (report,) = ran.records()
-    assert (ran.status, report["deadline_met"], report["model"]) == (1, False, "dashcam")
-    assert list(report["stages"]) == ["decode", "prepare", "cues", "head", "alerts"]
-    assert all(0 < stage["median_ms"] <= stage["p99_ms"] for stage in report["stages"].values())
-    assert command("bench", clips / "drive_calm.mp4", "--deadline-ms", "1e9").status == 0

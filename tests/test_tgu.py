@@ -20,6 +20,7 @@ from edge_tad.export import parts
 from edge_tad.networks.checkpoints import read_checkpoint
 from edge_tad.networks.tgu import SIZES, Correlation, TguConfig, TguNet
 from edge_tad.scorers.masked_psnr import HIGHEST_DB, masked_error
+from edge_tad.scorers.tgu import view_of
 from edge_tad.training import tgu
 from edge_tad.training.tgu_loss import ssim
 from edge_tad.video.file import VideoFile
@@ -68,9 +69,12 @@ def psnr(first, second):
 @pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
 def test_scores_from_video_match_pytorch(command, fitted, clips, tmp_path, precision, tolerance, backend):
     assert command("export", "tgu", fitted, "--out", tmp_path / "out", "--precision", precision).status == 0
-    video, stream = VideoFile(clips / "junction_crash.mp4"), Detector.load(tmp_path / "out", backend).stream()
+    video, stream = VideoFile(clips / "junction_crash.mp4"), Detector.load(tmp_path / "out", backend).stream(skip=False)
     found = [raw for shot in video.read() if (raw := stream.see(shot.picture, shot.time_ns).raw) is not None]
-    frames, network = [frame.squashed_rgb(64) for frame, _ in usable_frames(video.read(), "fixed")], network_of(fitted)
+    frames, network = (
+        [frame.colour(view_of(64)) for frame, _ in usable_frames(video.read(), "fixed")],
+        network_of(fitted),
+    )
     runs = np.stack([frames[last - 4 : last] for last in range(4, len(frames))])
     predicted = parts.in_torch(network, [runs])[0]
     wanted = [-min(psnr(guess, true), HIGHEST_DB) for guess, true in zip(predicted, frames[4:], strict=True)]
@@ -84,9 +88,9 @@ def test_the_graph_takes_pixels_in_a_batch_of_any_size(fitted):
     assert port.type.tensor_type.elem_type == onnx.TensorProto.UINT8
     bundle = Bundle(fitted)
     (frames,), (wanted,) = bundle.reference("predictor")
-    from edge_tad.backends.choice import choose_backend
+    from edge_tad.backends.choice import cpu_backend
 
-    (found,) = bundle.load("predictor", choose_backend(), batch=None).run(np.concatenate([frames[:, ::-1], frames]))
+    (found,) = bundle.load("predictor", cpu_backend(), batch=None).run(np.concatenate([frames[:, ::-1], frames]))
     np.testing.assert_allclose(found[1:], wanted, atol=0.01)
 
 
@@ -98,7 +102,10 @@ def test_a_masked_fit_without_correlation_runs_through_each_command(command, nor
     (summary,) = command("scan", clips / "junction_calm.mp4", "--model", out, "--json").records()
     assert summary["judged_s"] > 10
     assert (
-        "masked PSNR" in command("bench", clips / "junction_calm.mp4", "--model", out, "--json").records()[0]["stages"]
+        "masked PSNR"
+        in command("bench", clips / "junction_calm.mp4", "--model", out, "--json", "--seconds", 0.2).records()[0][
+            "stages"
+        ]
     )
     empty = [
         np.clip(np.random.default_rng(i).normal(0, 2, (90, 160, 3)) + np.arange(160)[:, None], 0, 255) for i in range(9)

@@ -11,6 +11,7 @@ import torch
 from filming import drive, encode, ended, feed
 from PIL import Image
 from safetensors.torch import save_file
+from tiny import BACKBONES, config, tiny_clip
 from torch.nn import functional
 
 from edge_tad import Detector, ModelError
@@ -25,16 +26,6 @@ from edge_tad.training.frame_store import FrameStore
 from edge_tad.training.tthf_frozen import FrozenTthf
 from edge_tad.training.tthf_loss import tthf_loss
 
-TEXT = {"context_length": 16, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1}
-BACKBONES = {
-    "resnet": {"image_size": 64, "layers": [1, 1, 1, 1], "width": 8},
-    "vit": {"image_size": 64, "layers": 1, "width": 64, "patch_size": 16},
-}
-
-
-def config(kind):
-    return {"embed_dim": 32, "vision_cfg": BACKBONES[kind], "text_cfg": TEXT}
-
 
 @pytest.fixture(scope="module")
 def labelled(tmp_path_factory):
@@ -46,14 +37,7 @@ def labelled(tmp_path_factory):
     (folder / "manifest.csv").write_text("\n".join([*rows, "gone.mp4,dashcam,normal,9,,,,,"]))
     for kind in BACKBONES:
         (folder / f"{kind}.json").write_text(json.dumps(config(kind)))
-        torch.manual_seed(0)
-        weights = open_clip.CLIP(**config(kind)).state_dict()
-        # As in a trained CLIP, the prompts lie close together. Far apart, they would pin every score to 0, 0.5 or 1.
-        weights["ln_final.weight"] *= 0.2
-        weights["ln_final.bias"] += 1
-        for name in [name for name in weights if name.endswith(("positional_embedding", "_proj.bias"))]:
-            weights[name] *= 0.1  # or they would drown what the towers see
-        save_file(weights, folder / f"{kind}.safetensors")
+        save_file(tiny_clip(kind).state_dict(), folder / f"{kind}.safetensors")
     return folder
 
 
@@ -115,7 +99,7 @@ def published_scores(network, frames):
 
 
 def raw_scores(bundle, frames, backend="auto"):
-    return [result.raw for result in feed(Detector.load(bundle, backend).stream(), frames)[1:]]
+    return [result.raw for result in feed(Detector.load(bundle, backend).stream(skip=False), frames)[1:]]
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.001), ("fp16", 0.01), ("int8", 0.05)])

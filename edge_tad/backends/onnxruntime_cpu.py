@@ -3,35 +3,44 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from edge_tad.arrays import Array
-from edge_tad.backends.contract import Port
+from edge_tad.backends.contract import Backend, Port, Runner, stored_precision
+from edge_tad.cuda.memory import Tensor
 from edge_tad.errors import ModelError
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-import onnxruntime
+import onnxruntime as onnxruntime
 
 _DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 
 
-class OnnxRuntimeBackend:
+def session_options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # a failure is raised, and need not be printed too
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning starves the decoder
+    return options
+
+
+class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
 
     def load(self, graph: bytes, threads: int = 0, batch: int | None = 1) -> "OnnxRuntimeRunner":
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # a failure is raised, and need not be printed too
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning starves the decoder
+        options = session_options(threads)
         if batch:
             options.add_free_dimension_override_by_name("batch", batch)
         try:
-            return OnnxRuntimeRunner(onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"]))
+            session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no narrower base
             raise ModelError("ONNX Runtime cannot load it as an ONNX graph") from error
+        return OnnxRuntimeRunner(session, stored_precision(graph))
 
 
-class OnnxRuntimeRunner:
-    def __init__(self, session: Any) -> None:
-        self._session = session
+class OnnxRuntimeRunner(Runner):
+    def __init__(self, session: Any, precision: str) -> None:
+        self._session, self.precision = session, precision
         self.inputs = tuple(
             Port(
                 port.name,
@@ -41,8 +50,9 @@ class OnnxRuntimeRunner:
             for port in session.get_inputs()
         )
 
-    def run(self, *inputs: Array) -> list[Array]:
+    def run(self, *inputs: Tensor) -> list[Array]:
         try:
-            return list(self._session.run(None, {port.name: a for port, a in zip(self.inputs, inputs, strict=True)}))
+            named = {port.name: np.asarray(tensor) for port, tensor in zip(self.inputs, inputs, strict=True)}
+            return list(self._session.run(None, named))
         except Exception as error:
             raise ModelError("ONNX Runtime cannot run the graph on this input") from error

@@ -4,15 +4,18 @@ import os
 import threading
 from typing import Any
 
+import numpy as np
+
 from edge_tad.arrays import Array
-from edge_tad.backends.contract import Port
+from edge_tad.backends.contract import Backend, Port, Runner, stored_precision
+from edge_tad.cuda.memory import Tensor
 from edge_tad.errors import ModelError
 
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # importing it would otherwise send a usage report
 import openvino
 
 
-class OpenVinoBackend:
+class OpenVinoBackend(Backend):
     name = "openvino"
 
     def __init__(self) -> None:
@@ -31,14 +34,14 @@ class OpenVinoBackend:
                 model.reshape(
                     {p: openvino.PartialShape([openvino.Dimension(batch), *s[1:]]) for p, s in shapes.items()}
                 )
-            return OpenVinoRunner(self._core.compile_model(model, "CPU", settings))
+            return OpenVinoRunner(self._core.compile_model(model, "CPU", settings), stored_precision(graph))
         except RuntimeError as error:
             raise ModelError("OpenVINO cannot load it as an ONNX graph") from error
 
 
-class OpenVinoRunner:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+class OpenVinoRunner(Runner):
+    def __init__(self, model: Any, precision: str) -> None:
+        self._model, self.precision = model, precision
         self._local = threading.local()
         self.inputs = tuple(
             Port(
@@ -49,10 +52,10 @@ class OpenVinoRunner:
             for port in model.inputs
         )
 
-    def run(self, *inputs: Array) -> list[Array]:
+    def run(self, *inputs: Tensor) -> list[Array]:
         if not hasattr(self._local, "request"):
             self._local.request = self._model.create_infer_request()
         try:
-            return list(self._local.request.infer(inputs, share_inputs=True).to_tuple())
+            return list(self._local.request.infer(list(map(np.asarray, inputs)), share_inputs=True).to_tuple())
         except RuntimeError as error:
             raise ModelError("OpenVINO cannot run the graph on this input") from error

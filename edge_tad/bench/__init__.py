@@ -1,1 +1,1 @@
-"""Latency of each stage."""
+"""Latency, throughput, memory and power, on this device."""

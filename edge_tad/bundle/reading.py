@@ -9,11 +9,12 @@ import msgspec
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.backends.contract import Backend, Runner
+from edge_tad.backends.contract import Backend, Runner, drift
 from edge_tad.bundle.manifest import FORMAT_VERSION, MANIFEST_NAME, Manifest, StoredFile
 from edge_tad.errors import ModelError
 
 BUILT_IN = Path(__file__).parents[1] / "builtin"
+FP16_TOLERANCE = 0.03
 _MAX_MANIFEST_BYTES = 4_000_000
 _MAX_FILE_BYTES = 2_000_000_000  # ONNX's own limit for one file
 
@@ -56,10 +57,11 @@ class Bundle:
             error = drift(runner.run(*inputs), wanted)
         except ModelError as cause:
             raise self.error(f"{graph.onnx.name}: {cause}") from cause
-        if not error <= graph.tolerance:
+        tolerance = max(graph.tolerance, FP16_TOLERANCE if runner.precision == "fp16" else 0)
+        if not error <= tolerance:
             raise self.error(
                 f"{graph.onnx.name} fails its reference check on {backend.name}, with an error of {error:.2g} "
-                f"where {graph.tolerance:.2g} is allowed: try another back end"
+                f"where {tolerance:.2g} is allowed: try another back end"
             )
         return runner
 
@@ -87,14 +89,3 @@ class Bundle:
             return path.read_bytes()
         except OSError as error:
             raise self.error(f"{name}: {error.strerror}") from None
-
-
-def drift(outputs: list[Array], wanted: list[Array]) -> float:
-    """The worst output's root mean square error, relative to its own size. NaN if any value is."""
-    if not wanted or [output.shape for output in outputs] != [output.shape for output in wanted]:
-        return np.inf
-    errors = [
-        np.linalg.norm(output.astype(np.float64) - right) / (np.linalg.norm(right.astype(np.float64)) + 1e-12)
-        for output, right in zip(outputs, wanted, strict=True)
-    ]
-    return float(np.max(errors))

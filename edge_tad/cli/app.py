@@ -1,6 +1,7 @@
 """The `edge-tad` command. Each job is imported only when it runs, so that `--help` is quick."""
 
 import io
+import logging
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from typer import Argument, Exit, Option
 
 from edge_tad.cli import export, making
 from edge_tad.cli.options import (
+    BACKENDS_HELP,
     BackendOption,
     CameraOption,
     DetectorOption,
@@ -18,6 +20,7 @@ from edge_tad.cli.options import (
     JsonOption,
     ModelOption,
     above_zero,
+    known_backend,
 )
 from edge_tad.errors import EdgeTadError
 
@@ -100,20 +103,41 @@ def evaluate(
 
 @app.command()
 def bench(
-    video: Annotated[Path | None, Argument(readable=False, help="Without one, the demo's video is used.")] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        Argument(metavar="[VIDEO | SAVED.json...]", readable=False, help="With none, the demo's video is used."),
+    ] = None,
     model: ModelOption = None,
     detector: DetectorOption = None,
-    backend: BackendOption = "auto",
+    backends: Annotated[
+        list[str] | None, Option("--backend", metavar="NAME", help=f"{BACKENDS_HELP} Give several to compare them.")
+    ] = None,
     deadline_ms: Annotated[
         float, Option(callback=above_zero, help="Exit with 1 if the 99th percentile is over this.")
     ] = 80,
+    skip: Annotated[bool, Option(help="Let the networks skip frames while all is calm, as `scan` does.")] = True,
+    seconds: Annotated[float, Option(callback=above_zero, help="About how long to measure each back end.")] = 15,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Also write DIR/bench.json and DIR/bench.html.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Time each stage of scoring a frame."""
+    """Measure latency, throughput, memory and power on this device, or compare saved runs."""
+    from edge_tad.bench.record import Job
     from edge_tad.cli.bench import run_bench
-    from edge_tad.pipeline.models import Models
 
-    raise Exit(run_bench(video, Models(model, detector, backend, untrained=True), deadline_ms, json))
+    saved = [path for path in inputs or () if path.suffix.lower() == ".json"]
+    if len(videos := [path for path in inputs or () if path not in saved]) > 1:
+        raise typer.BadParameter("give one video at most")
+    names = [known_backend(name.strip()) for names in backends or ["auto"] for name in names.split(",")]
+    jobs = [Job(next(iter(videos), None), model, detector, name, deadline_ms, skip, seconds) for name in names]
+    raise Exit(run_bench(saved, jobs if videos or backends or model or not saved else [], out, json))
+
+
+@app.command()
+def doctor(json: JsonOption = False) -> None:
+    """Test this device's back ends, kernels and decoders, and say what to install."""
+    from edge_tad.cli.doctor import run_doctor
+
+    raise Exit(run_doctor(json))
 
 
 app.add_typer(making.commands)
@@ -126,6 +150,7 @@ def main() -> None:
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
+    logging.basicConfig(format="edge-tad: %(message)s")
     try:
         app()
     except (EdgeTadError, OSError) as error:

@@ -1,38 +1,36 @@
 """The `bench` command."""
 
 import sys
-import tempfile
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 
-from edge_tad.bench.latency import measure
+import msgspec
+
+from edge_tad.bench.measuring import measure_apart
+from edge_tad.bench.record import Job, read_saved
+from edge_tad.bench.tables import STAGE_HEADINGS, fact_rows, stage_rows, titles, write_html
 from edge_tad.cli.screen import complain, results
-from edge_tad.demo.video import write_demo
+from edge_tad.files import written_whole
 from edge_tad.outputs.json_lines import write_line
-from edge_tad.outputs.terminal import plain_table
-from edge_tad.pipeline.models import Models
-from edge_tad.video.finding import naming, open_recording
+from edge_tad.outputs.terminal import text_table
 
 
-def run_bench(video: Path | None, models: Models, deadline_ms: float, json: bool) -> int:
-    """Returns the exit status."""
-    with tempfile.TemporaryDirectory() as folder:
-        if (path := video) is None:
-            write_demo(path := Path(folder, "demo.mp4"))
-        detector = models.detector(models.camera_for([path]))
-        with naming(path):
-            latency = measure(detector, open_recording(path))
-    met = latency.total.p99_ms <= deadline_ms
-    about = {"model": detector.manifest.name, "backend": detector.backend, "video": str(video or "demo")}
+def run_bench(saved: Sequence[Path], jobs: Sequence[Job], out: Path | None, json: bool) -> int:
+    """Returns the exit status, which saved runs play no part in."""
+    earlier = [run for path in saved for run in read_saved(path)]
+    measured = [measure_apart(job) for job in jobs]
+    runs = earlier + measured
     if json:
-        record = {"type": "bench", **about, **asdict(latency), "deadline_ms": deadline_ms, "deadline_met": met}
-        write_line(record, sys.stdout)
+        for run in runs:
+            write_line(msgspec.to_builtins(run), sys.stdout)
     else:
-        table = plain_table("Stage", "Median, ms", "99th percentile, ms")
-        for stage, time in (*latency.stages.items(), ("total", latency.total)):
-            table.add_row(stage, f"{time.median_ms:8.2f}", f"{time.p99_ms:8.2f}")
-        heading = "{model} on {backend}, {frames} frames of {video}".format(**about, frames=latency.frames)
-        results().print(heading, table, markup=False)
-    if not met:
-        complain(f"the 99th percentile, {latency.total.p99_ms:.1f} ms, misses the deadline of {deadline_ms:g} ms")
-    return int(not met)
+        for title, run in zip(titles(runs), runs, strict=True):
+            results().print(text_table((f"{title}: stage, ms", *STAGE_HEADINGS[1:]), stage_rows(run)), "")
+        results().print(text_table(("", *titles(runs)), fact_rows(runs)))
+    if out:
+        with written_whole(out / "bench.json") as partial:
+            partial.write_bytes(msgspec.json.Encoder().encode_lines(runs))
+        write_html(runs, out / "bench.html")
+    for run in (late := [run for run in measured if not run.deadline_met]):
+        complain(f"the 99th percentile, {run.total.p99_ms:.1f} ms, misses the deadline of {run.deadline_ms:g} ms")
+    return int(bool(late))

@@ -17,7 +17,7 @@ from edge_tad.evaluation.statistics import Estimate
 from edge_tad.evaluation.traces import cached_trace, fingerprint
 from edge_tad.events import Origin
 from edge_tad.outputs.json_lines import write_line
-from edge_tad.outputs.terminal import plain_table, printable
+from edge_tad.outputs.terminal import printable, text_table
 from edge_tad.pipeline.models import Models
 
 _MOST_LISTED = 12
@@ -65,14 +65,14 @@ def run_eval(manifest: Path, models: Models, protocol: str, fps: float, json: bo
 def _show(found: Report, camera: str, protocol: str, fitted: bool, console: Console) -> None:
     scenes = "that the model was FITTED ON, so this is not its accuracy" if fitted else "that the model has not seen"
     console.print(f"{camera}: {found.scenes} scenes {scenes}", style="bold")
-    events = plain_table("At the model's own threshold", "Value (95 % interval)", "From")
+    events = text_table(("At the model's own threshold", "Value (95 % interval)", "From"), ())
     events.add_row("Recall", _interval(found.recall, ".0%"), f"{found.caught} of {found.crashes} crashes")
     negatives = f"{found.false_alarms} in {found.negative_hours * 60:.1f} min"
     events.add_row("False alarms an hour", _interval(found.false_alarms_per_hour, ".1f"), negatives)
     events.add_row("Median delay after impact, s", _interval(found.median_delay_s, ".2f"), f"{found.caught} alerts")
     events.add_row("Frames judged", f"{found.judged_share:.0%}", "")
     rates = " / ".join(map(str, CURVE_RATES))
-    signals = plain_table("Signal", f"Frame AUC, {protocol}", f"Recall at {rates} false alarms an hour")
+    signals = text_table(("Signal", f"Frame AUC, {protocol}", f"Recall at {rates} false alarms an hour"), ())
     for name, ranking in {"the model": Ranking(found.frame_auc, found.recall_at), **found.baselines}.items():
         recalls = " / ".join("-" if recall is None else f"{recall:.0%}" for recall in ranking.recall_at.values())
         signals.add_row(name, _interval(ranking.frame_auc, ".3f"), recalls)

@@ -9,7 +9,7 @@ from typer import Argument, BadParameter, Option, Typer
 from edge_tad.cli.extras import needing
 from edge_tad.cli.options import BackboneOption, BundleOut, DetectorOption, PrecisionOption, SizeOption
 
-commands = Typer(no_args_is_help=True, help="Turn a checkpoint into ONNX, checked against PyTorch.")
+commands = Typer(no_args_is_help=True, help="Turn a checkpoint into ONNX, or a bundle into TensorRT engines.")
 
 Checkpoint = Annotated[Path | None, Argument(readable=False, help="With none, the bundle is untrained, for `bench`.")]
 Videos = Annotated[list[Path] | None, Option("--video", help="Footage to check the export on, and to calibrate INT8.")]
@@ -46,6 +46,18 @@ def tthf(
         from edge_tad.export.recipes import tthf_bundle
 
         print(tthf_bundle(checkpoint, out, precision, videos or (), prompts, backbone, text_encoder))
+
+
+@commands.command()
+def engine(
+    bundle: Annotated[str, Argument(help="A bundle's folder, or fixed.")], detector: DetectorOption = None
+) -> None:
+    """Build this GPU's TensorRT engines for a bundle now, check them, and keep them in the cache."""
+    from edge_tad.bundle.reading import Bundle
+    from edge_tad.detector import Detector
+
+    for network in Detector.of(Bundle(bundle), "tensorrt", detector).networks:
+        print(f"{network.name}: ready on {network.backend}, in {network.precision}")
 
 
 @commands.command()

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from typer import BadParameter, Option
 
+from edge_tad.backends.names import NAMES
+
 
 def above_zero(value: float) -> float:
     if not 0 < value < float("inf"):
@@ -12,9 +14,7 @@ def above_zero(value: float) -> float:
     return value
 
 
-def _known_backend(name: str) -> str:
-    from edge_tad.backends.choice import NAMES
-
+def known_backend(name: str) -> str:
     if name.lower() not in ("auto", *NAMES):
         raise BadParameter(f"{name!r} is not one of auto, {', '.join(NAMES)}")
     return name.lower()
@@ -28,7 +28,8 @@ ModelOption = Annotated[str | None, Option(metavar="BUNDLE", help="A bundle's fo
 DetectorOption = Annotated[
     Path | None, Option(metavar="YOLO.onnx", help="A YOLO11 or YOLOX graph to find road users with, for fixed cameras.")
 ]
-BackendOption = Annotated[str, Option(metavar="NAME", callback=_known_backend, help="auto, openvino or onnxruntime.")]
+BACKENDS_HELP = f"One of auto, {', '.join(NAMES)}."
+BackendOption = Annotated[str, Option(metavar="NAME", callback=known_backend, help=BACKENDS_HELP)]
 FpsOption = Annotated[float, Option(callback=above_zero, help="The frame rate of folders of frames.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object a line, and nothing else.")]
 BundleOut = Annotated[Path, Option("--out", metavar="BUNDLE", help="The folder to write the bundle to.")]

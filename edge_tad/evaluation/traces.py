@@ -1,7 +1,6 @@
 """Scores a labelled clip through the SDK, and keeps the scores on disk for the next run."""
 
 import hashlib
-import os
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from platformdirs import user_cache_path
 from edge_tad.arrays import Array
 from edge_tad.detector import Detector
 from edge_tad.evaluation.manifest import Clip
+from edge_tad.files import written_whole
 from edge_tad.pipeline.models import Models
 from edge_tad.pipeline.scan import play
 from edge_tad.video.finding import open_recording
@@ -57,16 +57,15 @@ def cached_trace(clip: Clip, content: str, models: Models, fps: float) -> Trace:
     except (OSError, EOFError, ValueError, BadZipFile):
         trace = trace_of(clip, models.detector(clip.camera), fps)
     try:
-        stored.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(partial := stored.with_suffix(f".{os.getpid()}.npz"), **vars(trace))
-        partial.replace(stored)
+        with written_whole(stored) as partial:
+            np.savez(partial, **vars(trace))
     except OSError:
         pass  # a read-only home only makes the next run slower
     return trace
 
 
 def trace_of(clip: Clip, detector: Detector, fps: float) -> Trace:
-    recording, stream = open_recording(clip.path, fps), detector.stream()
+    recording, stream = open_recording(clip.path, fps), detector.stream(skip=False)
     framer, last = Framer(), None
     rows, alerts_s = [], []
     for item in play(recording.read(), stream):

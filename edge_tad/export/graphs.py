@@ -14,8 +14,8 @@ import torch
 
 from edge_tad.arrays import Array
 from edge_tad.backends import onnxruntime_cpu  # noqa: F401  # turns ONNX Runtime's telemetry off before its import
+from edge_tad.backends.half import to_fp16
 from edge_tad.bundle.manifest import Precision
-from edge_tad.export.half import to_fp16
 from edge_tad.export.rounding import round_convolutions
 
 Inputs = Sequence[Array]
@@ -104,7 +104,22 @@ def _to_int8(model: onnx.ModelProto, exact: set[str], examples: Sequence[Inputs]
                 "OpTypesToExcludeOutputQuantization": _LAYERS * inputs_only,
             },
         )
-        return path.read_bytes()
+        return _fusable(onnx.load(path)).SerializeToString()
+
+
+def _fusable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Takes out the rounding between a convolution and its SiLU, which costs accuracy and a pass over memory."""
+    nodes = model.graph.node
+    makers = {node.output[0]: node for node in nodes}
+    for gate in [node for node in nodes if node.op_type == "Sigmoid"]:
+        chain = [gate]
+        while len(chain) < 4 and chain[-1].input and chain[-1].input[0] in makers:
+            chain.append(makers[chain[-1].input[0]])
+        if [node.op_type for node in chain[1:]] == ["DequantizeLinear", "QuantizeLinear", "Conv"]:
+            chain[3].output[0] = gate.input[0]
+            nodes.remove(chain[1])
+            nodes.remove(chain[2])
+    return model
 
 
 @contextmanager

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 
 from edge_tad.arrays import Array
-from edge_tad.backends.choice import choose_backend
-from edge_tad.backends.contract import Runner
+from edge_tad.backends.choice import cpu_backend, named_backend
+from edge_tad.backends.contract import Runner, drift
 from edge_tad.bundle.manifest import Precision
-from edge_tad.bundle.reading import drift
+from edge_tad.bundle.reading import FP16_TOLERANCE
 from edge_tad.bundle.writing import NewGraph
 from edge_tad.errors import ModelError
 from edge_tad.export.graphs import Inputs, Narrowing, narrowed, to_onnx
 
 # How far another back end may stray from the one that the export was checked on.
-_TOLERANCES = {"fp32": 1e-3, "fp16": 0.03, "int8": 0.25}
+_TOLERANCES = {"fp32": 1e-3, "fp16": FP16_TOLERANCE, "int8": 0.25}
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ def export_part(
 ) -> Part:
     """`examples` calibrate INT8. `reference` is stored in the bundle, so it should be drawn and not filmed."""
     onnx = narrowed(to_onnx(network, reference, *names), precision, examples, narrowing)
-    runner = choose_backend().load(onnx)
+    runner = cpu_backend().load(onnx)
     # INT8's ranges suit real frames and not the drawn one, so there it is its own reference.
     outputs = runner.run(*reference) if precision == "int8" else in_torch(network, reference)
-    for name, each in (("", runner), (" on ONNX Runtime", choose_backend("onnxruntime").load(onnx))):
+    for name, each in (("", runner), (" on ONNX Runtime", named_backend("onnxruntime").load(onnx))):
         error = drift(each.run(*reference), outputs)
         Agreement(f"the relative error{name}", error, _TOLERANCES[precision], 1).enforce(precision)
     return Part(NewGraph(onnx, reference, outputs, _TOLERANCES[precision], precision, licence), runner)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from edge_tad.arrays import Array
-from edge_tad.backends.choice import choose_backend
+from edge_tad.backends.choice import named_backend
 
 _LEVELS = 64  # each side of 0, as ONNX Runtime's quantiser has them with 7 bits
 _EVENING = 0.5  # of the unevenness moves from the channels to the weights
@@ -28,12 +28,14 @@ def round_convolutions(model: onnx.ModelProto, exact: set[str], examples: Sequen
     """The graph stays in FP32, with its weights already on the INT8 grid."""
     graph = model.graph
     weights = {tensor.name: tensor for tensor in graph.initializer}
+    twins = (node for node in graph.node if node.op_type == "Identity")  # PyTorch stores equal weights once
+    shared = {node.output[0]: weights[node.input[0]] for node in twins if node.input[0] in weights}
     chosen = [node for node in graph.node if node.op_type == "Conv" and node.name not in exact]
     if not chosen:
         return
     inputs = _activations(model, sorted({node.input[0] for node in chosen}), examples)
     for node in chosen:
-        kernel, bias = (torch.tensor(numpy_helper.to_array(weights[name])) for name in node.input[1:])
+        kernel, bias = (torch.tensor(numpy_helper.to_array((weights | shared)[name])) for name in node.input[1:])
         features = inputs[node.input[0]].float()
         peaks = features.abs().amax(dim=(0, 2, 3), keepdim=True)
         reach = peaks.clamp(min=peaks.median() + 1e-3) ** _EVENING
@@ -56,7 +58,7 @@ def _activations(model: onnx.ModelProto, names: list[str], examples: Sequence[Se
     tapped.CopyFrom(model)
     del tapped.graph.output[:]
     tapped.graph.output.extend(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names)
-    runner = choose_backend("onnxruntime").load(tapped.SerializeToString())
+    runner = named_backend("onnxruntime").load(tapped.SerializeToString())
     runs = [[torch.from_numpy(output).half() for output in runner.run(*example)] for example in examples]
     return {name: torch.cat(outputs) for name, outputs in zip(names, zip(*runs, strict=True), strict=True)}
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.backends.choice import choose_backend
+from edge_tad.backends.choice import cpu_backend
 from edge_tad.bundle.manifest import (
     FORMAT_VERSION,
     Calibration,
@@ -23,11 +23,11 @@ from edge_tad.export.graphs import Narrowing
 from edge_tad.export.parts import Agreement, export_part, in_torch
 from edge_tad.export.samples import Prepare, drawn_runs
 from edge_tad.networks.tgu import TguConfig, TguNet
-from edge_tad.road_users.yolo import Yolo
+from edge_tad.road_users.yolo import TOLERANCE, Yolo
 from edge_tad.scorers.masked_psnr import masked_error
+from edge_tad.scorers.tgu import view_of
 
 _LIMITS_DB = {"fp32": 0.001, "fp16": 0.01, "int8": 0.5}
-_YOLO_TOLERANCE = 0.1  # wide enough for an INT8 graph on another back end
 _LICENCE = "as you choose: trained on your own video"
 
 
@@ -39,19 +39,19 @@ class TguSettings(msgspec.Struct, frozen=True):
 
 
 def preparer(config: TguConfig) -> Prepare:
-    return lambda frame: frame.squashed_rgb(config.side)
+    return lambda frame: frame.colour(view_of(config.side))
 
 
 def mask_graph(yolo: Path | None) -> dict[str, NewGraph]:
     """The user's YOLO graph, or else the built-in road-user detector, by its name in a bundle."""
     if yolo is None:
         return {"road_users": stored_graph(Bundle("fixed"), "road_users")}
-    finder = Yolo.load(yolo, choose_backend())
+    finder = Yolo.load(yolo, cpu_backend())
     batch = finder.batch(drawn_runs(1, finder.fitted, 1)[0][0])
     onnx = yolo.read_bytes()
-    precision: Precision = "int8" if b"QuantizeLinear" in onnx else "fp32"
+    precision: Precision = "int8" if finder.runner.precision == "int8" else "fp32"
     licence = "Apache-2.0 (YOLOX)" if finder.is_yolox else "AGPL-3.0 (Ultralytics)"
-    return {"yolo": NewGraph(onnx, [batch], finder.runner.run(batch), _YOLO_TOLERANCE, precision, licence)}
+    return {"yolo": NewGraph(onnx, [batch], finder.runner.run(batch), TOLERANCE, precision, licence)}
 
 
 def export_tgu(

@@ -15,13 +15,15 @@ from edge_tad.export.graphs import Narrowing
 from edge_tad.export.parts import Agreement, export_part, in_torch
 from edge_tad.export.samples import Prepare, drawn_runs
 from edge_tad.networks.tthf import FINE_PROMPTS, GENERAL_PROMPTS, SHARPNESS, Tthf, anomaly_score
-from edge_tad.scorers.tthf import squashed
+from edge_tad.scorers.tthf import view_of
 
 _MOST_PROMPTS, _MOST_BYTES = 256, 1_000_000
 _LIMITS = {"fp32": 0.001, "fp16": 0.01, "int8": 0.05}
 _LICENCE = "CLIP's weights keep their own licence (OpenAI's: MIT), and the training data its terms"
-# Stems, pooling, heads and cosines are little work, and the softmax would magnify their errors.
-_TOWERS = Narrowing(("/layer", "/transformer/resblocks", "/resblocks"), but=("/ln_",), delicate=True)
+# The first convolution, pooling, heads and cosines are little work, and the softmax would magnify their errors.
+_TOWERS = Narrowing(
+    ("/conv2", "/conv3", "/layer", "/transformer/resblocks", "/resblocks"), but=("/ln_",), delicate=True
+)
 _SEEN = ["image", "pooled", "patches"]
 
 
@@ -54,7 +56,7 @@ class Temporal(nn.Module):
 
 
 def preparer(network: Tthf) -> Prepare:
-    return lambda frame: squashed(frame, network.side)
+    return lambda frame: frame.colour(view_of(network.side))
 
 
 def read_prompts(path: Path) -> tuple[str, ...]:

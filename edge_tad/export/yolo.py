@@ -3,21 +3,24 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from edge_tad.arrays import Array
-from edge_tad.backends.contract import Port
+from edge_tad.backends.contract import Port, Runner
 from edge_tad.bundle.manifest import Precision
+from edge_tad.cuda import memory
 from edge_tad.errors import ModelError
 from edge_tad.export.graphs import Narrowing
 from edge_tad.export.parts import Agreement, export_part, in_torch
 from edge_tad.export.samples import drawn_runs, filmed_runs
+from edge_tad.files import written_whole
 from edge_tad.networks.checkpoints import load_weights
 from edge_tad.networks.pickles import Inert, read_inert, weights_of
 from edge_tad.road_users.boxes import best_pairs, overlaps
-from edge_tad.road_users.yolo import Yolo
+from edge_tad.road_users.yolo import USED_CLASSES, Yolo
 
 os.environ.setdefault("YOLO_OFFLINE", "1")
 os.environ.setdefault("YOLO_AUTOINSTALL", "false")
@@ -39,14 +42,15 @@ class BgrYolo(nn.Module):
         return self.model(images.float().permute(0, 3, 1, 2).flip(1) / 255)[0]
 
 
-class _InTorch:
+class _InTorch(Runner):
     """Lets `Yolo` decode PyTorch's outputs too."""
 
     def __init__(self, network: nn.Module, width: int, height: int) -> None:
         self._network, self.inputs = network, (Port("images", (1, height, width, 3), "uint8"),)
+        self.precision = "fp32"
 
-    def run(self, *inputs: Array) -> list[Array]:
-        return in_torch(self._network, inputs)
+    def run(self, *inputs: memory.Tensor) -> list[Array]:
+        return in_torch(self._network, list(map(np.asarray, inputs)))
 
 
 def read_yolo11(path: Path) -> nn.Module:
@@ -61,7 +65,16 @@ def read_yolo11(path: Path) -> nn.Module:
     if "model.0.bn.weight" not in weights:
         model.fuse(verbose=False)
     load_weights(model, weights, path)
-    return model.eval().fuse(verbose=False)
+    return _without_other_classes(model.eval().fuse(verbose=False))
+
+
+def _without_other_classes(model: Any) -> nn.Module:
+    """Their scores are most of the output, and nothing reads them."""
+    head = model.model[-1]
+    for last in (branch[-1] for branch in head.cv3):
+        last.weight, last.bias = (nn.Parameter(each[:USED_CLASSES].clone()) for each in (last.weight, last.bias))
+    head.nc, head.no = USED_CLASSES, head.no - head.nc + USED_CLASSES
+    return model
 
 
 def export_yolo(
@@ -88,7 +101,6 @@ def export_yolo(
         "the mean difference in a box's score", float(np.mean(errors)), _LIMITS[precision], len(images) // 2
     )
     agreement.enforce(precision)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    (partial := out.with_name(f".{out.name}.partial")).write_bytes(part.graph.onnx)
-    partial.replace(out)
+    with written_whole(out) as partial:
+        partial.write_bytes(part.graph.onnx)
     return agreement

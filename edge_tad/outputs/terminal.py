@@ -1,6 +1,6 @@
 """Shows events to a person at a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -22,15 +22,20 @@ def clock(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{tenths / 10:04.1f}" if hours else f"{minutes}:{tenths / 10:04.1f}"
 
 
-def plain_table(*headings: str) -> Table:
-    columns = (Column(heading, overflow="fold") for heading in headings)
-    return Table(*columns, box=None, pad_edge=False)
+def text_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """No cell is taken for markup."""
+    table = Table(
+        *(Column(Text(printable(heading)), overflow="fold") for heading in headings), box=None, pad_edge=False
+    )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table
 
 
 def show_events(events: Sequence[Event], console: Console) -> None:
     summaries = [event for event in events if isinstance(event, Summary)]
     if found := [event for event in events if event.type not in ("summary", "error")]:
-        table = plain_table("File", "Event", "From", "Alert", "To", "Detail")
+        table = text_table(("File", "Event", "From", "Alert", "To", "Detail"), ())
         for event in found:
             detail = f"{event.risk} risk, confidence {event.confidence:.2f}" if event.risk else event.label
             times = (clock(seconds or 0) for seconds in (event.start_s, event.alert_s, event.end_s))
@@ -38,14 +43,5 @@ def show_events(events: Sequence[Event], console: Console) -> None:
             table.add_row(*(Text(printable(cell)) for cell in cells), style=_COLOURS.get(event.risk or ""))
         console.print(table, "")
     if summaries:
-        table = plain_table("File", "Camera", "Judged", "Not judged", "Result")
-        for summary in summaries:
-            cells = (
-                summary.source,
-                summary.camera,
-                clock(summary.judged_s),
-                clock(summary.not_judged_s),
-                summary.label,
-            )
-            table.add_row(*(Text(printable(cell)) for cell in cells))
-        console.print(table)
+        rows = ((s.source, s.camera, clock(s.judged_s), clock(s.not_judged_s), s.label) for s in summaries)
+        console.print(text_table(("File", "Camera", "Judged", "Not judged", "Result"), rows))

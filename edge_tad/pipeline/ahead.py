@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 def ahead(items: Generator[T, None, None], depth: int) -> Generator[T, None, None]:
     """The same items, none of which may be None, and the same error if there is one."""
-    pool = ThreadPoolExecutor(1, thread_name_prefix="decode")
+    pool = ThreadPoolExecutor(1)
     try:
         coming = deque(pool.submit(next, items, None) for _ in range(depth))
         while (item := coming.popleft().result()) is not None:

@@ -49,7 +49,7 @@ def _run(detector: Detector, normal: Normal, on_progress: Callable[[float], None
     values = array("d")
     with naming(normal.path):
         recording = open_recording(normal.path, normal.fps)
-        for item in play(recording.read(), detector.stream(), normal.includes):
+        for item in play(recording.read(), detector.stream(skip=False), normal.includes):
             if not isinstance(item, Damage) and (result := item[1]).strength is not None:
                 values.extend((result.time_s, result.strength))
                 on_progress(min(item[0].time_ns / 1e9 / (recording.duration_s or np.inf), 1))

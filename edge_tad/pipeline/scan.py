@@ -18,7 +18,7 @@ from edge_tad.video.mount import guess_camera
 from edge_tad.video.previewed import Previewed
 from edge_tad.video.recording import Damage, Recording, Shot
 
-Played = Iterator[tuple[Shot, Result] | Damage]
+Played = Generator[tuple[Shot, Result] | Damage, None, None]
 _PICTURES_AHEAD = 4
 _ONE_DAMAGE_S = 2.0  # faults this close together are reported as one
 _MOST_CAUSES = 3

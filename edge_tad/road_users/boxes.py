@@ -23,6 +23,9 @@ class Finder(Protocol):
     def find(self, frame: Frame) -> RoadUsers:
         """The road users in `frame`, in canvas pixels."""
 
+    def overlook(self, frame: Frame) -> None:
+        """Takes note of a frame whose road users are not wanted."""
+
 
 def intersections(first_xyxy: Array, second_xyxy: Array) -> Array:
     """The area that each of the first boxes shares with each of the second: (n, m)."""

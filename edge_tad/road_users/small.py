@@ -6,7 +6,8 @@ import numpy as np
 from edge_tad.arrays import Array
 from edge_tad.backends.contract import Runner
 from edge_tad.road_users.boxes import RoadUsers, distinct
-from edge_tad.video.frame import HEIGHT, WIDTH, Frame
+from edge_tad.video.canvas import HEIGHT, WIDTH
+from edge_tad.video.frame import Frame
 
 STRIDE = 8  # canvas pixels to a cell of the output
 _LOWEST_SCORE = 0.15
@@ -36,6 +37,9 @@ class SmallFinder:
 
     def find(self, frame: Frame) -> RoadUsers:
         return decode(self._runner.run(self._backdrop.planes(frame.gray)[None])[0][0])
+
+    def overlook(self, frame: Frame) -> None:
+        self._backdrop.planes(frame.gray)
 
 
 def decode(cells: Array) -> RoadUsers:

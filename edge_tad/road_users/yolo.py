@@ -1,21 +1,27 @@
 """Finds road users with a user's YOLO11 or YOLOX graph, trained on COCO's 80 classes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.backends.contract import Backend, Runner
+from edge_tad.backends.choice import cpu_backend
+from edge_tad.backends.contract import Backend, Runner, drift
+from edge_tad.cuda.memory import Tensor
 from edge_tad.errors import ModelError
 from edge_tad.road_users.boxes import RoadUsers, distinct
-from edge_tad.video.frame import HEIGHT, WIDTH, Frame
+from edge_tad.video.canvas import HEIGHT, WIDTH
+from edge_tad.video.frame import Frame
+from edge_tad.video.views import PADDING, View, padded
 
 _CLASSES = 80
 _ROAD_USERS = [0, 1, 2, 3, 5, 7]  # person first; then bicycle, car, motorcycle, bus, truck
 _TRAFFIC_LIGHT = 9
+USED_CLASSES = _TRAFFIC_LIGHT + 1  # `edge-tad export yolo` keeps these alone
+TOLERANCE = 0.1  # wide enough for an INT8 graph on another back end
 _LOWEST_SCORE = 0.1
-_PADDING = 114  # the grey that both families were trained with
 _FREE_SIDE = 640  # for a graph that takes any size
 _YOLOX_STRIDES = (8, 16, 32)
 
@@ -37,9 +43,9 @@ class Yolo:
         self._height, self._width = shape[2] or _FREE_SIDE, shape[3] or _FREE_SIDE
         self._any_size = shape[2] is None and shape[3] is None
         self.is_yolox = False
-        output = runner.run(self.batch(np.full((self._height, self._width, 3), _PADDING, np.uint8)))[0]
+        output = runner.run(self._probe())[0]
         self.is_yolox = output.ndim == 3 and output.shape[2] == 5 + _CLASSES
-        if not self.is_yolox and not (output.ndim == 3 and output.shape[1] == 4 + _CLASSES):
+        if not self.is_yolox and not (output.ndim == 3 and output.shape[1] - 4 in (_CLASSES, USED_CLASSES)):
             raise ModelError(
                 f"its output of shape {output.shape} is neither YOLO11's (1, 84, n) nor YOLOX's (1, n, 85): "
                 "export a COCO detection model without NMS"
@@ -52,41 +58,62 @@ class Yolo:
         if path.suffix.lower() in (".pt", ".pth"):
             raise ModelError(f"{path}: this is a PyTorch checkpoint; turn it into ONNX with `edge-tad export yolo`")
         try:
-            return cls(backend.load(path.read_bytes()), traffic_lights)
+            yolo = cls(backend.load(graph := path.read_bytes()), traffic_lights)
+            if backend.on_gpu:  # it comes with no reference, so the CPU gives one
+                probe = yolo._probe()
+                if not drift(yolo.runner.run(probe), cpu_backend().load(graph).run(probe)) <= TOLERANCE:
+                    raise ModelError(f"it gives other outputs on {backend.name} than on the CPU: try another back end")
+            return yolo
         except OSError as error:
             raise ModelError(f"{path}: {error.strerror}") from None
         except ModelError as error:
             raise ModelError(f"{path}: {error}") from error
 
     def find(self, frame: Frame) -> RoadUsers:
-        image = self.fitted(frame)
-        found = self.detect(image)
-        scale = np.tile(np.array([WIDTH / image.shape[1], HEIGHT / image.shape[0]], np.float32), 2)
+        view = self._view(frame)
+        if self._dtype == "uint8":
+            width, height = self._padded(view.width, view.height)
+            batch = frame.rendered(replace(view, padded=(width, height))).reshape(1, height, width, 3)
+            found = self._decoded(batch, view.width, view.height)
+        else:
+            found = self.detect(np.asarray(frame.rendered(view)))
+        scale = np.tile(np.array([WIDTH / view.width, HEIGHT / view.height], np.float32), 2)
         return RoadUsers(found.boxes_xyxy * scale, found.scores, found.people)
+
+    def overlook(self, frame: Frame) -> None:
+        pass
 
     def fitted(self, frame: Frame) -> Array:
         """The frame in BGR, as large as the graph takes it."""
-        return frame.colour(self._width, self._height)
+        return frame.colour(self._view(frame))
 
     def batch(self, bgr: Array) -> Array:
         """The graph's input for an image that fits it."""
-        height, width = self._padded(bgr)
-        padded = cv2.copyMakeBorder(bgr, 0, height - len(bgr), 0, width - bgr.shape[1], 0, value=(_PADDING,) * 3)
+        whole = padded(bgr, *self._padded(bgr.shape[1], len(bgr)))
         if self._dtype == "uint8":
-            return padded[None]
-        blob = cv2.dnn.blobFromImage(padded, 1 if self.is_yolox else 1 / 255, swapRB=not self.is_yolox)
+            return whole[None]
+        blob = cv2.dnn.blobFromImage(whole, 1 if self.is_yolox else 1 / 255, swapRB=not self.is_yolox)
         return blob.astype(self._dtype, copy=False)
-
-    def _padded(self, bgr: Array) -> tuple[int, int]:
-        rows, columns = bgr.shape[:2]
-        return (-rows // 32 * -32, -columns // 32 * -32) if self._any_size else (self._height, self._width)
 
     def detect(self, bgr: Array) -> RoadUsers:
         """The road users in an image that fits the graph's input, in that image's pixels."""
-        (rows, columns), (height, width) = bgr.shape[:2], self._padded(bgr)
-        output = self.runner.run(self.batch(bgr))[0][0]
+        return self._decoded(self.batch(bgr), bgr.shape[1], len(bgr))
+
+    def _view(self, frame: Frame) -> View:
+        return View(*frame.fitted(self._width, self._height), "bgr")
+
+    def _probe(self) -> Array:
+        """A blank picture of 16:9, the size that a graph of any size will most likely meet."""
+        return self.batch(np.full((min(self._width * 9 // 16, self._height), self._width, 3), PADDING, np.uint8))
+
+    def _padded(self, columns: int, rows: int) -> tuple[int, int]:
+        return (-columns // 32 * -32, -rows // 32 * -32) if self._any_size else (self._width, self._height)
+
+    def _decoded(self, batch: Tensor, columns: int, rows: int) -> RoadUsers:
+        width, height = self._padded(columns, rows)
+        output = self.runner.run(batch)[0][0]
         cells = output if self.is_yolox else output.T
-        classes = cells[:, -_CLASSES:][:, self._classes] * (cells[:, 4:5] if self.is_yolox else 1)
+        classes = cells[:, 4 + self.is_yolox :][:, self._classes] * (cells[:, 4:5] if self.is_yolox else 1)
         kept = np.flatnonzero(classes.max(axis=1) > _LOWEST_SCORE)
         centres, sides = cells[kept, :2].astype(np.float32), cells[kept, 2:4].astype(np.float32)
         if self._offsets:

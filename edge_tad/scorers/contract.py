@@ -1,7 +1,8 @@
 """What every scorer offers."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from edge_tad.events import Box
@@ -16,6 +17,15 @@ class Evidence:
     box_xyxy: Box | None = None
     label: str | None = None
     raw: float | None = None  # a published method's own value for this frame, where the strength smooths it
+    skipped: bool = False  # a network rested, and its last output stood in
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What one stream tells its scorers."""
+
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    calm_below: float = -math.inf  # the strength under which networks may skip frames
 
 
 class Scorer(Protocol):
@@ -26,4 +36,4 @@ class Scorer(Protocol):
 
 
 # Holds the loaded networks, which all of its scorers share.
-ScorerFactory = Callable[[Stopwatch], Scorer]
+ScorerFactory = Callable[[Setting], Scorer]

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.backends.contract import Backend
-from edge_tad.bundle.reading import Bundle
-from edge_tad.video.frame import HEIGHT, WIDTH
+from edge_tad.scorers.loading import Loader
+from edge_tad.video.canvas import HEIGHT, WIDTH
 
 
 class Head:
     """A bundle names the cues that its head takes, so a scorer can gain cues and still run older bundles."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, offered: Sequence[str]) -> None:
+    def __init__(self, loader: Loader, offered: Sequence[str]) -> None:
+        bundle = loader.bundle
         asked = bundle.manifest.preprocessing
         if (asked.width, asked.height, asked.pixel_format) != (WIDTH, HEIGHT, "gray"):
             raise bundle.error(f"its scorer works on gray frames of {WIDTH} x {HEIGHT}, and on no others")
         if unknown := [cue for cue in asked.cues if cue not in offered]:
             raise bundle.error(f"it needs the cue {unknown[0]!r}, which this release lacks: upgrade edge-tad")
         self._columns = [offered.index(cue) for cue in asked.cues]
-        self._runner = bundle.load("head", backend, threads=1, batch=None)
+        self._runner = loader.head()
         if (taken := self._runner.inputs[0].shape[-1]) != len(asked.cues):
             raise bundle.error(f"it lists {len(asked.cues)} cues, and its head takes {taken}")
 

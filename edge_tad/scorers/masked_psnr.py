@@ -7,6 +7,8 @@ import cv2
 import numpy as np
 
 from edge_tad.arrays import Array
+from edge_tad.cuda.masked_psnr import masked_psnr
+from edge_tad.cuda.memory import DeviceArray, Tensor, on_device
 
 HIGHEST_DB = 60.0  # for identical frames, and for a mask with nothing in it
 
@@ -25,8 +27,16 @@ class SquaredError:
         return min(10 * math.log10(255**2 * count / self.total), HIGHEST_DB) if self.total else HIGHEST_DB
 
 
-def masked_error(predicted: Array, true: Array, boxes_xyxy: Array) -> tuple[SquaredError, Array]:
+def masked_error(predicted: Tensor, true: Tensor, boxes_xyxy: Array) -> tuple[SquaredError, Array]:
     """Over all the boxes, each pixel once; and the sum in each box. Boxes are whole pixels, far edges left out."""
+    if isinstance(predicted, DeviceArray):
+        shape = 1, *true.shape
+        (sums,) = masked_psnr(predicted.reshape(*shape), on_device(true).reshape(*shape), boxes_xyxy[None])
+        return SquaredError(float(sums[0]), int(sums[1])), sums[3:]
+    return _on_host(predicted, np.asarray(true), boxes_xyxy)
+
+
+def _on_host(predicted: Array, true: Array, boxes_xyxy: Array) -> tuple[SquaredError, Array]:
     height, width, channels = true.shape
     squares = cv2.transform(np.square(cv2.subtract(predicted, true, dtype=cv2.CV_32F)), np.ones((1, channels)))
     boxes, mask = np.clip(boxes_xyxy, 0, [width, height, width, height]), np.zeros((height, width), bool)

@@ -2,31 +2,31 @@
 
 import math
 from functools import partial
-from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from edge_tad.arrays import Array
-from edge_tad.backends.contract import Backend, Runner
+from edge_tad.backends.contract import Runner
 from edge_tad.bundle.manifest import Manifest
-from edge_tad.bundle.reading import Bundle
-from edge_tad.scorers.contract import Evidence, ScorerFactory
-from edge_tad.stopwatch import Stopwatch
-from edge_tad.video.frame import HEIGHT, WIDTH, Frame
+from edge_tad.cuda.memory import Tensor
+from edge_tad.scorers.contract import Evidence, ScorerFactory, Setting
+from edge_tad.scorers.loading import Loader
+from edge_tad.video.canvas import HEIGHT, WIDTH
+from edge_tad.video.frame import Frame
+from edge_tad.video.views import View
 
-_SMOOTHING = 0.3
-_CALM = 0.1  # the score from which the smoothing starts
+SMOOTHING = 0.3
+CALM = 0.1  # the score from which the smoothing starts
 _TINY = 1e-6
 _LAG_S = 0.3
 _ATTENDED = 0.5  # of the way from the least attended patch to the most
 
 
-def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
-    manifest, encoder = bundle.manifest, bundle.load("image_encoder", backend)
+def load(loader: Loader) -> ScorerFactory:
+    bundle, encoder, temporal = loader.bundle, loader.graph("image_encoder"), loader.graph("temporal")
+    manifest = bundle.manifest
     side, prompts = manifest.preprocessing.width, len(manifest.prompts)
-    temporal = bundle.load("temporal", backend)
     if encoder.inputs[0].shape[1:] != (side, side, 3) or bundle.reference("temporal")[1][1].shape[1] != prompts:
         raise bundle.error("its preprocessing and prompts do not describe its graphs")
     return partial(TthfScorer, manifest, encoder, temporal)
@@ -37,32 +37,33 @@ def strength_of(score: float) -> float:
     return math.log((score + _TINY) / (1 - score + _TINY))
 
 
-def squashed(frame: Frame, side: int) -> Array:
-    """With Pillow's filter, which the published weights were trained on and OpenCV has no twin of."""
-    return np.array(Image.fromarray(frame.whole_rgb()).resize((side, side), Image.Resampling.BILINEAR))
+def view_of(side: int) -> View:
+    return View(side, side, "rgb", pillow=True)
 
 
 class TthfScorer:
-    def __init__(self, manifest: Manifest, encoder: Runner, temporal: Runner, stopwatch: Stopwatch) -> None:
-        self._side, self._prompts = manifest.preprocessing.width, manifest.prompts
-        self._encoder, self._temporal, self._stopwatch = encoder, temporal, stopwatch
-        self._last: list[Array] | None = None  # so that each frame is encoded once
-        self._smoothed = _CALM
+    """While all is calm, CLIP sees every other frame. The tower that watches the change still sees each pair."""
+
+    def __init__(self, manifest: Manifest, encoder: Runner, temporal: Runner, setting: Setting) -> None:
+        self._view, self._prompts = view_of(manifest.preprocessing.width), manifest.prompts
+        self._encoder, self._temporal, self._stopwatch = encoder, temporal, setting.stopwatch
+        self._last: list[Tensor] = []  # the image and what the encoder made of it, so that each is encoded once
+        self._smoothed, self._calm, self._may_skip = CALM, setting.calm_below, False
 
     def step(self, frame: Frame) -> Evidence | None:
-        image = squashed(frame, self._side)[None]
+        image = frame.rendered(self._view).reshape(1, self._view.height, self._view.width, 3)
         self._stopwatch.lap("resize")
-        last, self._last = self._last, [image, *self._encoder.run(image)]
+        last, skipped = self._last, self._may_skip
+        self._last = [image, *(last[1:] if skipped else self._encoder.run_in_place(image))]
         self._stopwatch.lap("image encoder")
-        if last is None:
+        if not last:
             return None
         score, fine, attention = (output[0] for output in self._temporal.run(*last, *self._last))
         self._stopwatch.lap("temporal branch")
-        self._smoothed += _SMOOTHING * (float(score) - self._smoothed)
-        box = frame.in_picture(attended_box(attention))
-        return Evidence(
-            strength_of(self._smoothed), frame.time_s - _LAG_S, box, self._prompts[fine[:-1].argmax()], float(score)
-        )
+        self._smoothed += SMOOTHING * (float(score) - self._smoothed)
+        self._may_skip = not skipped and strength_of(max(float(score), self._smoothed)) < self._calm
+        box, label = frame.in_picture(attended_box(attention)), self._prompts[fine[:-1].argmax()]
+        return Evidence(strength_of(self._smoothed), frame.time_s - _LAG_S, box, label, float(score), skipped)
 
 
 def attended_box(attention: Array) -> Array:

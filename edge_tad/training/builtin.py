@@ -14,7 +14,7 @@ import torch
 import typer
 
 from edge_tad.arrays import Array
-from edge_tad.backends.choice import choose_backend
+from edge_tad.backends.choice import cpu_backend
 from edge_tad.bundle.manifest import FORMAT_VERSION, Calibration, Camera, Manifest, Preprocessing, Provenance
 from edge_tad.bundle.reading import BUILT_IN
 from edge_tad.bundle.writing import NewGraph, write_bundle
@@ -34,7 +34,8 @@ from edge_tad.training.levels import Scored, folds, levels
 from edge_tad.training.replays import Replay, Stepper, replays
 from edge_tad.training.road_users import train_road_users
 from edge_tad.training.split import split, thinned
-from edge_tad.video.frame import HEIGHT, WIDTH, Framer
+from edge_tad.video.canvas import HEIGHT, WIDTH
+from edge_tad.video.frame import Framer
 from edge_tad.video.picture import ArrayPicture
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ def make(
         write_bundle(out / "dashcam", _manifest("dashcam", "motion", NAMES, calibration, clips), {"head": head})
     if only != "dashcam":
         road_users = _road_users(thinned(fitting), yolox, work, steps)
-        runner = choose_backend().load(road_users.onnx, threads=1)
+        runner = cpu_backend().load(road_users.onnx, threads=1)
         clips = [clip for clip in fitting if clip.camera == "fixed"]
         suspects = _replayed(clips, lambda: FixedCues(SmallFinder(runner), Stopwatch()).step)
         head, calibration = _head(suspects, fixed_head.fit, fixed_head.strengths, len(RANGES))

@@ -11,7 +11,7 @@ from edge_tad.road_users.boxes import areas
 from edge_tad.road_users.small import STRIDE
 from edge_tad.training.labelled_frames import LabelledClip
 from edge_tad.training.teacher import UNSURE
-from edge_tad.video.frame import HEIGHT, WIDTH
+from edge_tad.video.canvas import HEIGHT, WIDTH
 
 CROP_WIDTH, CROP_HEIGHT = 192, 128
 _STILL_SHARE = 0.12

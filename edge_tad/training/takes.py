@@ -12,8 +12,9 @@ import numpy as np
 
 from edge_tad.arrays import Array
 from edge_tad.evaluation.manifest import Clip
+from edge_tad.video.canvas import HEIGHT, WIDTH
 from edge_tad.video.file import VideoFile
-from edge_tad.video.frame import HEIGHT, WIDTH, Framer
+from edge_tad.video.frame import Framer
 from edge_tad.video.picture import ArrayPicture
 from edge_tad.video.recording import Shot
 from edge_tad.video.sampling import PERIOD_S

@@ -9,10 +9,12 @@ import numpy as np
 import onnx
 
 from edge_tad.arrays import Array
-from edge_tad.backends.choice import choose_backend
+from edge_tad.backends.choice import cpu_backend
 from edge_tad.road_users.boxes import RoadUsers, best_pairs, distinct, overlaps
 from edge_tad.road_users.yolo import Yolo
-from edge_tad.video.frame import HEIGHT, WIDTH, Frame
+from edge_tad.video.canvas import HEIGHT, WIDTH
+from edge_tad.video.frame import Frame
+from edge_tad.video.views import View
 
 VEHICLE, PERSON, UNSURE = 0, 1, 2
 _VIEWS = ((448, 288, False), (640, 416, True), (832, 544, False))  # width, height, mirrored
@@ -28,11 +30,11 @@ class Teacher:
         for side, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], "hw", strict=True):
             side.dim_param = name
         model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = "cells"
-        self._yolo = Yolo(choose_backend().load(model.SerializeToString(), threads=1))
+        self._yolo = Yolo(cpu_backend().load(model.SerializeToString(), threads=1))
 
     def look(self, frame: Frame) -> RoadUsers:
         """The boxes of all views, averaged where they agree, in canvas pixels."""
-        colour = frame.colour(*_VIEWS[-1][:2])
+        colour = frame.colour(View(*frame.fitted(*_VIEWS[-1][:2]), "bgr"))
         views = []
         for width, height, mirrored in _VIEWS:
             found = self._yolo.detect(cv2.resize(colour[:, ::-1] if mirrored else colour, (width, height)))

@@ -11,6 +11,7 @@ from edge_tad.arrays import Array
 from edge_tad.errors import VideoError
 from edge_tad.pipeline.calibrate import Normal
 from edge_tad.progress import OnProgress
+from edge_tad.scorers.tgu import view_of
 from edge_tad.training.frame_store import FrameStore
 from edge_tad.video.finding import naming, open_recording
 from edge_tad.video.usable import usable_frames
@@ -66,7 +67,7 @@ def store_frames(stretches: Stretches, side: int, path: Path, on_progress: OnPro
                     role = stretches.held_out(video, frame.time_s), stretches.trained_on(video, frame.time_s)
                     last_role, before = role, 0 if restart or role != last_role else before + 1
                     if any(role):
-                        yield frame.squashed_rgb(side), (role[0], before)
+                        yield frame.colour(view_of(side)), (role[0], before)
                     on_progress("Reading", min((stretches.starts_s[video] + frame.time_s) / stretches.starts_s[-1], 1))
 
     return FrameStore(path, side, frames())

@@ -10,7 +10,7 @@ from edge_tad.evaluation.cases import Crash
 from edge_tad.evaluation.manifest import Clip, CrashLabel
 from edge_tad.networks.tthf import FINE_PROMPTS
 from edge_tad.progress import OnProgress
-from edge_tad.scorers.tthf import squashed
+from edge_tad.scorers.tthf import view_of
 from edge_tad.training.frame_store import FrameStore
 from edge_tad.video.finding import naming, open_recording
 from edge_tad.video.sampling import PERIOD_S
@@ -67,5 +67,5 @@ def _clip_frames(
     for frame, restart in usable_frames(recording.read(), "dashcam"):
         slot = min(round(frame.time_s / PERIOD_S), slots[-1])
         if wanted[slot]:
-            yield squashed(frame, side), (prompts[slot] if stored and not restart else NO_PAIR,)
+            yield frame.colour(view_of(side)), (prompts[slot] if stored and not restart else NO_PAIR,)
         stored = wanted[slot]

@@ -22,6 +22,10 @@ class DecodedPicture:
     pixel_aspect: float = 1.0
 
     @property
+    def size(self) -> tuple[int, int]:
+        return self.frame.width, self.frame.height
+
+    @property
     def quarter_turns(self) -> int:
         return round(self.frame.rotation / 90) % 4
 

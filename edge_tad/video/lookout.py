@@ -1,11 +1,12 @@
 """Decides, for one camera, which pictures a scorer gets and when its history no longer holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from edge_tad.video.cuts import Cut, Cuts, Thumbnail
 from edge_tad.video.frame import Frame, Framer
 from edge_tad.video.picture import Picture
+from edge_tad.video.rest import Rest
 from edge_tad.video.sampling import slot
 from edge_tad.video.stillness import Stillness
 
@@ -24,6 +25,7 @@ class Sight:
     moved: bool = False  # it shows another view
     blind: Literal["camera_dark", "camera_frozen"] | None = None
     blind_since_s: float = 0.0
+    rested_s: float = 0.0  # for so long, nothing has moved
 
 
 class Lookout:
@@ -34,6 +36,7 @@ class Lookout:
         self._elapsed_ns = 0
         self._slot = -1
         self._framer, self._stillness, self._cuts = Framer(), Stillness(), Cuts(self._camera)
+        self._rest = Rest()
         self._dark_since_s: float | None = None
         self._used: tuple[float, tuple[float, float]] | None = None  # time and bars of the last usable frame
 
@@ -73,4 +76,6 @@ class Lookout:
         if cut is Cut.SUSPECTED:
             return Sight(frame)
         self._used = frame.time_s, frame.bars
-        return Sight(frame, usable=True, restart=broken or cut is not Cut.NONE, moved=cut is Cut.VIEW)
+        frame = replace(frame, step_s=frame.time_s - used[0]) if used else frame
+        rested_s = self._rest.see(frame.gray, frame.time_s)
+        return Sight(frame, True, restart=broken or cut is not Cut.NONE, moved=cut is Cut.VIEW, rested_s=rested_s)

@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.video.frame import HEIGHT, WIDTH, Framer
+from edge_tad.video.canvas import HEIGHT, WIDTH
+from edge_tad.video.frame import Framer
 from edge_tad.video.lookout import LEAST_CONTRAST
 from edge_tad.video.recording import Damage, Recording, Shot
 

@@ -18,6 +18,10 @@ class Picture(Protocol):
     """Pixels as they are stored, and how to turn them upright."""
 
     @property
+    def size(self) -> tuple[int, int]:
+        """Width and height."""
+
+    @property
     def quarter_turns(self) -> int:
         """Counter-clockwise turns that make the picture upright."""
 
@@ -41,6 +45,28 @@ def size_problem(width: int, height: int) -> str | None:
     return None
 
 
+def checked_size(shape: tuple[int, ...], dtype: object, pixel_format: str) -> tuple[int, int]:
+    """The width and height of a caller's array. It is refused when it cannot be what `pixel_format` says."""
+    if pixel_format not in _CHANNELS:
+        raise FrameError(f"unknown pixel_format {pixel_format!r}: use one of {', '.join(_CHANNELS)}")
+    if dtype != np.uint8:
+        raise FrameError(f"image must be uint8 in 0..255, not {dtype}: convert it first")
+    channels = _CHANNELS[pixel_format]
+    if len(shape) < 2 or (shape[2:] or (1,)) != (channels,):
+        wanted = "(height, width, 3)" if channels == 3 else "(rows, width)"
+        raise FrameError(f"a {pixel_format} image has the shape {wanted}, not {shape}")
+    if pixel_format == "nv12" and (shape[0] % 3 or shape[1] % 2):
+        raise FrameError(f"an nv12 image has height * 3 / 2 rows and an even width, not {shape}")
+    size = _size(shape, pixel_format)
+    if problem := size_problem(*size):
+        raise FrameError(problem)
+    return size
+
+
+def _size(shape: tuple[int, ...], pixel_format: str) -> tuple[int, int]:
+    return shape[1], shape[0] * 2 // 3 if pixel_format == "nv12" else shape[0]
+
+
 @dataclass(frozen=True)
 class ArrayPicture:
     """A caller's array in a declared pixel format."""
@@ -52,33 +78,20 @@ class ArrayPicture:
 
     @classmethod
     def checked(cls, image: object, pixel_format: str) -> "ArrayPicture":
-        """Wraps `image`, or refuses it when it cannot be what `pixel_format` says."""
-        if pixel_format not in _CHANNELS:
-            raise FrameError(f"unknown pixel_format {pixel_format!r}: use one of {', '.join(_CHANNELS)}")
         if not isinstance(image, np.ndarray):
-            raise FrameError(f"image must be a NumPy array in host memory, not {type(image).__name__}")
-        if image.dtype != np.uint8:
-            raise FrameError(f"image must be uint8 in 0..255, not {image.dtype}: convert it first")
-        channels = _CHANNELS[pixel_format]
-        if channels == 1 and image.ndim == 3 and image.shape[2] == 1:
-            image = image[:, :, 0]
-        if image.ndim < 2 or image.shape[2:] != ((3,) if channels == 3 else ()):
-            wanted = "(height, width, 3)" if channels == 3 else "(rows, width)"
-            raise FrameError(f"a {pixel_format} image has the shape {wanted}, not {image.shape}")
-        height, width = image.shape[:2]
-        if pixel_format == "nv12":
-            if height % 3 or width % 2:
-                raise FrameError(f"an nv12 image has height * 3 / 2 rows and an even width, not {image.shape}")
-            height = height * 2 // 3
-        if problem := size_problem(width, height):
-            raise FrameError(problem)
-        return cls(image, pixel_format)
+            raise FrameError(f"image must be a NumPy array or an array in CUDA memory, not {type(image).__name__}")
+        checked_size(image.shape, image.dtype, pixel_format)
+        return cls(image[:, :, 0] if image.shape[2:] == (1,) else image, pixel_format)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return _size(self.image.shape, self.pixel_format)
 
     def luma(self) -> tuple[Array, bool]:
         if self.pixel_format == "gray":
             return self.image, False
         if self.pixel_format == "nv12":
-            return self.image[: len(self.image) * 2 // 3], True
+            return self.image[: self.size[1]], True
         return cv2.cvtColor(self.image, cv2.COLOR_BGR2GRAY if self.pixel_format == "bgr" else cv2.COLOR_RGB2GRAY), False
 
     def bgr(self) -> Array:

@@ -16,6 +16,7 @@ class _GrayPicture:
     """As much of a picture as the grey canvas is made from."""
 
     shrunk: tuple[Array, bool]
+    size: tuple[int, int]
     quarter_turns: int = 0
     pixel_aspect: float = 1.0
 
@@ -38,7 +39,7 @@ class Previewed:
             if isinstance(item, Shot):
                 if kept is None or slot(item.time_ns) != slot(kept.time_ns):
                     luma, studio_range = shrunk_luma(item.picture)
-                    kept = Shot(_GrayPicture((luma.copy(), studio_range)), item.time_ns)
+                    kept = Shot(_GrayPicture((luma.copy(), studio_range), item.picture.size), item.time_ns)
                 item = Shot(kept.picture, item.time_ns)
             self._seen.append(item)
             yield item

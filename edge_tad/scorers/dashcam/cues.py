@@ -47,13 +47,12 @@ class DashcamCues:
     def __init__(self) -> None:
         self._meter = MotionMeter()
         self._last: Motion | None = None
-        self._last_s = 0.0
 
     def step(self, frame: Frame) -> Array | None:
         """float32, in the order of FLOORS. None for the first two frames."""
-        tenths = max((frame.time_s - self._last_s) / PERIOD_S, 0.3)
+        tenths = max(frame.step_s / PERIOD_S, 0.3)
         motion, last = self._meter.step(frame.gray, tenths), self._last
-        self._last, self._last_s = motion, frame.time_s
+        self._last = motion
         if motion is None or last is None:
             return None
         logarithms: Array = np.log1p(np.maximum(_cues(motion, last), 0) / _FLOORS).astype(np.float32)

@@ -1,14 +1,11 @@
 """Scores a dashcam's frames from how the picture jolts, swerves and changes."""
 
 from functools import partial
-from pathlib import Path
 
-from edge_tad.backends.contract import Backend
-from edge_tad.bundle.reading import Bundle
-from edge_tad.scorers.contract import Evidence, ScorerFactory
+from edge_tad.scorers.contract import Evidence, ScorerFactory, Setting
 from edge_tad.scorers.dashcam.trends import NAMES, Trends
 from edge_tad.scorers.head import Head
-from edge_tad.stopwatch import Stopwatch
+from edge_tad.scorers.loading import Loader
 from edge_tad.video.frame import Frame
 
 CALM = -4.0  # the strength of ordinary driving, from which the smoothing starts
@@ -16,8 +13,8 @@ _SMOOTHING = 0.3  # one odd frame is not a crash
 _LAG_S = 0.5  # of the cues' running means and the smoothing together
 
 
-def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
-    return partial(DashcamScorer, Head(bundle, backend, NAMES))
+def load(loader: Loader) -> ScorerFactory:
+    return partial(DashcamScorer, Head(loader, NAMES))
 
 
 def smoothed(last: float, logit: float) -> float:
@@ -25,8 +22,8 @@ def smoothed(last: float, logit: float) -> float:
 
 
 class DashcamScorer:
-    def __init__(self, head: Head, stopwatch: Stopwatch) -> None:
-        self._head, self._stopwatch = head, stopwatch
+    def __init__(self, head: Head, setting: Setting) -> None:
+        self._head, self._stopwatch = head, setting.stopwatch
         self._trends, self._strength = Trends(), CALM
 
     def step(self, frame: Frame) -> Evidence | None:

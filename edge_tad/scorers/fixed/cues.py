@@ -75,7 +75,7 @@ class FixedCues:
         self._stopwatch.lap("road users")
         levels, shake = blur_levels(frame.gray), self._shake.step(frame.gray, found.boxes_xyxy)
         self._offset = self._offset + shake
-        tracks = self._tracker.step(levels, frame.time_s, shake, found)
+        tracks = self._tracker.step(levels, frame.step_s, shake, found)
         self._stopwatch.lap("predict and track")
         suspects = self._suspects(tracks, levels, frame.time_s)
         self._stopwatch.lap("cues")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from edge_tad.arrays import Array
-from edge_tad.video.frame import HEIGHT
+from edge_tad.video.canvas import HEIGHT
 
 _SIDE, _REACH = 10, 5  # samples across a patch, and how many of them it may be off the prediction
 _SPAN = 2 * _REACH + 1

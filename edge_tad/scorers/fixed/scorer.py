@@ -2,27 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.backends.contract import Backend
-from edge_tad.bundle.reading import Bundle
 from edge_tad.road_users.boxes import Finder
-from edge_tad.scorers.contract import Evidence, ScorerFactory
-from edge_tad.scorers.finders import load_finders
+from edge_tad.scorers.contract import Evidence, ScorerFactory, Setting
 from edge_tad.scorers.fixed.cues import RANGES, FixedCues, Suspects
 from edge_tad.scorers.head import Head
-from edge_tad.stopwatch import Stopwatch
+from edge_tad.scorers.loading import Loader
 from edge_tad.video.frame import Frame
 
 CALM = -12.0  # the strength of a frame with no suspect
 PERSISTENCE = 3  # frames for which one track must stay suspect
 
 
-def load(bundle: Bundle, backend: Backend, yolo: Path | None) -> ScorerFactory:
-    return partial(FixedScorer, Head(bundle, backend, list(RANGES)), load_finders(bundle, backend, yolo))
+def load(loader: Loader) -> ScorerFactory:
+    return partial(FixedScorer, Head(loader, list(RANGES)), loader.finders())
 
 
 class Persistence:
@@ -41,9 +37,9 @@ class Persistence:
 
 
 class FixedScorer:
-    def __init__(self, head: Head, finders: Callable[[], Finder], stopwatch: Stopwatch) -> None:
-        self._head, self._stopwatch = head, stopwatch
-        self._cues, self._persistence = FixedCues(finders(), stopwatch), Persistence()
+    def __init__(self, head: Head, finders: Callable[[], Finder], setting: Setting) -> None:
+        self._head, self._stopwatch = head, setting.stopwatch
+        self._cues, self._persistence = FixedCues(finders(), setting.stopwatch), Persistence()
 
     def step(self, frame: Frame) -> Evidence | None:
         if (suspects := self._cues.step(frame)) is None:

@@ -9,7 +9,7 @@ import numpy as np
 from edge_tad.arrays import Array
 from edge_tad.road_users.boxes import RoadUsers, areas, best_pairs, intersections, overlaps
 from edge_tad.scorers.fixed.predictor import follow
-from edge_tad.video.frame import HEIGHT, WIDTH
+from edge_tad.video.canvas import HEIGHT, WIDTH
 
 HISTORY = 40  # frames
 MOST_TRACKS = 48
@@ -46,15 +46,15 @@ def centres(boxes_xyxy: Array) -> Array:
 class Tracker:
     def __init__(self) -> None:
         self.tracks = np.zeros(0, TRACK)
-        self._last: tuple[Array, float] | None = None
+        self._last: Array | None = None
         self._next_id = 0
 
-    def step(self, levels: Array, time_s: float, shake: Array, found: RoadUsers) -> Array:
+    def step(self, levels: Array, step_s: float, shake: Array, found: RoadUsers) -> Array:
         """The tracks after this frame, which comes as its `blur_levels`."""
-        last, self._last = self._last, (levels, time_s)
+        last, self._last = self._last, levels
         unclaimed = np.ones(len(found.scores), bool)
         if last is not None and len(self.tracks):
-            unclaimed[self._advance(last[0], levels, max(time_s - last[1], 0.03), shake, found)] = False
+            unclaimed[self._advance(last, levels, max(step_s, 0.03), shake, found)] = False
             self._retire()
         self._start(found, unclaimed)
         return self.tracks

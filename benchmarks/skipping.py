@@ -1,0 +1,40 @@
+"""Whether skipping frames changes any event, and what it saves, over the clips of a manifest.
+
+python benchmarks/skipping.py MANIFEST MODEL
+"""
+
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import typer
+
+from edge_tad import Detector
+from edge_tad.evaluation.datasets import read_clips
+from edge_tad.pipeline.scan import play
+from edge_tad.video.finding import open_recording
+from edge_tad.video.recording import Damage
+
+
+def alerts_of(clip, stream):
+    results = (item[1] for item in play(open_recording(clip.path).read(), stream) if not isinstance(item, Damage))
+    return [e.alert_s for result in results for e in result.events if e.type == "accident" and e.end_s is None]
+
+
+def main(manifest: Path, model: str) -> None:
+    detector, seconds, alerts, changed = Detector.load(model), np.zeros(2), 0, 0
+    for clip in (clips := read_clips(manifest)):
+        found = []
+        for skip in (False, True):
+            began = perf_counter()
+            found.append(alerts_of(clip, detector.stream(skip=skip)))
+            seconds[int(skip)] += perf_counter() - began
+        alerts += len(found[0])
+        if len(found[0]) != len(found[1]) or not np.allclose(*found, 0, 0.301):
+            changed += 1
+            print(f"{clip.path.name}: {found[0]} became {found[1]}")
+    print(f"{alerts} alerts in {len(clips)} clips; {changed} clips changed; {seconds[0] / seconds[1]:.2f}x the speed")
+
+
+if __name__ == "__main__":
+    typer.run(main)

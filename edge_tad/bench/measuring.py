@@ -1,0 +1,83 @@
+"""Runs one benchmark."""
+
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from edge_tad.backends.names import GPU_NAMES
+from edge_tad.bench.latency import timed_frames
+from edge_tad.bench.record import Bench, Job, Times
+from edge_tad.bench.sensors import Sensors, cores, cpu_name
+from edge_tad.bench.throughput import frames_per_second
+from edge_tad.cuda.driver import the_gpu
+from edge_tad.demo.video import write_demo
+from edge_tad.pipeline.models import Models
+from edge_tad.video.finding import naming, open_recording
+from edge_tad.video.sampling import PERIOD_S
+
+_MOST_FRAMES = 3000
+_LATENCY_SHARE = 0.7  # of the time; the rest measures throughput
+_MOST_PLAYING = 8
+_LOAD = 0.8  # a box that is fuller than this has no room to catch up after a slow frame
+
+
+def measure_apart(job: Job) -> Bench:
+    """In a new process, so that its cold start and its memory are its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        if (path := job.video) is None:
+            write_demo(path := Path(folder, "demo.mp4"))
+        if not job.model:
+            job = replace(job, model="fixed" if job.yolo else Models().camera_for([path]))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_measure, job, path, time.monotonic()).result()
+
+
+def _measure(job: Job, path: Path, began: float) -> Bench:
+    models = Models(job.model, job.yolo, job.backend, untrained=True)
+    detector = models.detector(models.camera_for([path]))
+    new_stream, on_gpu = partial(detector.stream, skip=job.skip), detector.backend in GPU_NAMES
+    frames: list[dict[str, float]] = []
+    sensors, skipped, ready = Sensors(on_gpu), 0, None
+    with naming(path), sensors.watching():
+        recording, going = open_recording(path), True
+        while going:  # a short video is played again, so that a 99th percentile means something
+            for stages in timed_frames(new_stream(), recording):
+                ready = ready or time.monotonic()
+                frames += [stages] if stages else []
+                skipped += stages is None
+                if not (
+                    going := len(frames) < _MOST_FRAMES and time.monotonic() < ready + _LATENCY_SHARE * job.seconds
+                ):
+                    break
+        memory_mb, playing = sensors.highest("memory_mb"), _MOST_PLAYING if on_gpu else min(cores(), _MOST_PLAYING)
+        rate = frames_per_second(new_stream, recording, playing, (1 - _LATENCY_SHARE) * job.seconds)
+    totals_ms = [round(sum(frame.values()), 2) for frame in frames]
+    total, names = Times.of(totals_ms), dict.fromkeys(name for f in sorted(frames, key=len)[::-1] for name in f)
+    met = total.p99_ms <= job.deadline_ms
+    return Bench(
+        model=detector.manifest.name,
+        backend=detector.backend,
+        video=str(job.video or "demo"),
+        frames=len(frames),
+        stages={name: Times.of([frame[name] for frame in frames if name in frame]) for name in names},
+        total=total,
+        deadline_ms=job.deadline_ms,
+        deadline_met=met,
+        deadline_misses=sum(time_ms > job.deadline_ms for time_ms in totals_ms),
+        skipped_share=round(skipped / (skipped + len(frames)), 3),
+        cpu=cpu_name(),
+        gpu=the_gpu().name if on_gpu else None,
+        networks=tuple(detector.networks),
+        frames_per_second=round(rate, 1),
+        cameras=int(_LOAD * rate * PERIOD_S) * met,
+        cold_start_s=round((ready or began) - began, 2),
+        memory_mb=memory_mb,
+        gpu_memory_mb=sensors.highest("gpu_memory_mb"),
+        power_w=sensors.power_w,
+        temperature_c=sensors.highest("temperature_c"),
+        totals_ms=tuple(totals_ms),
+    )

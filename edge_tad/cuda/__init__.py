@@ -1,0 +1,1 @@
+"""GPU memory and kernels, through the CUDA driver. Importing this needs neither a GPU nor its libraries."""

@@ -1,0 +1,111 @@
+"""All that can be shown of the NVIDIA code on a machine with no GPU."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from edge_tad import Detector, ModelError
+from edge_tad.backends.choice import cpu_backend
+from edge_tad.backends.contract import drift
+from edge_tad.backends.for_gpu import for_gpu
+from edge_tad.backends.gpu_runner import Plan
+from edge_tad.backends.names import GPU_NAMES
+from edge_tad.backends.tensorrt_build import build_engine
+from edge_tad.bundle.reading import FP16_TOLERANCE, Bundle
+from edge_tad.cuda.kernels import compiled
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def simulation(tmp_path_factory):
+    pytest.importorskip("cuda.bindings")
+    if not shutil.which("g++") or shutil.which("nvidia-smi"):
+        pytest.skip("needs g++, and a machine with no NVIDIA driver")
+    folder = tmp_path_factory.mktemp("simulation")
+    environment = os.environ | {"EDGE_TAD_SIMULATE_GPU": str(folder)}
+    return run(sys.executable, "-m", "pytest", "-q", "tests/gpu", cwd=ROOT, env=environment), folder / "used.json"
+
+
+def test_the_gpu_tests_pass_on_a_simulated_driver(simulation):
+    assert " passed" in simulation[0] and "needs a GPU" not in simulation[0]
+
+
+@pytest.mark.parametrize("version", ["10.3.0", "10.16.1.11", "11.4.0.106"])
+def test_each_tensorrt_call_exists_in_the_real_bindings(simulation, version, tmp_path):
+    if not (bindings := Path(sys.prefix, "tensorrt-bindings", version)).is_dir():
+        pytest.skip("needs the bindings that scripts/fetch-tensorrt-bindings gets")
+    assert len(json.loads(simulation[1].read_text())) > 20
+    assert run(sys.executable, ROOT / "tests/tensorrt_api.py", bindings, simulation[1], cwd=tmp_path) == ""
+
+
+@pytest.mark.parametrize("architecture", [75, 87, 89, 90, 110, 120])  # T4, Orin, RTX 40, H100, Thor, RTX 50
+def test_the_kernels_compile_through_nvrtc(architecture):
+    pytest.importorskip("cuda.bindings")
+    for name in ("masked_psnr", "resample"):
+        code = compiled(name, architecture)
+        assert code.startswith(b"\x7fELF") and f".text.{name}".encode() in code
+
+
+def test_cmake_builds_the_library_and_its_test_passes_under_thread_sanitizer(tmp_path):
+    if not (shutil.which("cmake") and shutil.which("g++")):
+        pytest.skip("needs cmake and g++")
+    run("cmake", "-S", ROOT, "-B", tmp_path, "-DEDGE_TAD_SANITIZE=ON")
+    run("cmake", "--build", tmp_path, "-j2")
+    assert "on_shim" in run("ctest", "--test-dir", tmp_path, "--output-on-failure")
+    assert (tmp_path / "libedge_tad_kernels.so").exists() == bool(shutil.which("nvcc"))
+
+
+def check_on_gpu(graph, inputs, wanted, tolerance):
+    """The GPU's form of a graph keeps its answers, and TensorRT builds it."""
+    model, precision = for_gpu(onnx.load_from_string(graph))
+    assert precision == "fp16"
+    onnx.checker.check_model(model, full_check=True)
+    runner = cpu_backend().load(rewritten := model.SerializeToString())
+    assert drift(runner.run(*inputs), wanted) < max(tolerance, FP16_TOLERANCE)
+    tensorrt = pytest.importorskip("tensorrt_rtx")
+    shapes = {port.name: array.shape for port, array in zip(runner.inputs, inputs, strict=True)}
+    most = 1 if model.graph.input[0].type.tensor_type.shape.dim[0].dim_value else 4
+    assert len(build_engine(tensorrt, tensorrt.Logger(tensorrt.Logger.ERROR), Plan(rewritten, "", shapes, most))) > 1000
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("method", ["tgu", "tthf"])
+def test_each_exported_graph_builds_with_tensorrt(untrained, method, precision):
+    bundle = untrained[method, precision]
+    for name, graph in bundle.manifest.graphs.items():
+        if name != "road_users" or precision == "int8":
+            check_on_gpu(bundle.verified(graph.onnx), *bundle.reference(name), graph.tolerance)
+
+
+@pytest.mark.parametrize("family", ["yolo11", "yolox"])
+def test_each_yolo_builds_with_tensorrt(command, shared, tmp_path, family):
+    path = shared / "models/yolox_nano.onnx"
+    if family == "yolo11":
+        path = tmp_path / "yolo.onnx"
+        arguments = "--precision", "int8", "--video", shared / "footage/fixed/crash/cctv_010.mp4", "--size", "320x256"
+        assert command("export", "yolo", shared / "models/yolo11n.pt", "--out", path, *arguments).status == 0
+    runner = cpu_backend().load(graph := path.read_bytes())
+    image = np.full(runner.inputs[0].shape, 114, runner.inputs[0].dtype)
+    check_on_gpu(graph, [image], runner.run(image), 0.1)
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine with no NVIDIA driver")
+@pytest.mark.parametrize("name", GPU_NAMES)
+def test_a_gpu_that_is_not_there_is_an_error_and_never_the_cpu(name, command):
+    with pytest.raises(ModelError, match=r"no NVIDIA GPU|not installed"):
+        Detector.of(Bundle("fixed"), name)
+    assert command("export", "engine", "fixed").status == 1

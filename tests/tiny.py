@@ -1,0 +1,44 @@
+"""Small networks with random weights, exported like real ones."""
+
+import open_clip
+import torch
+
+from edge_tad.bundle.manifest import UNCALIBRATED, Provenance
+from edge_tad.bundle.reading import Bundle
+from edge_tad.export import tthf
+from edge_tad.export.recipes import tgu_bundle
+from edge_tad.export.samples import drawn_runs
+from edge_tad.networks.tthf import FINE_PROMPTS, Tthf
+
+TEXT = {"context_length": 16, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1}
+BACKBONES = {
+    "resnet": {"image_size": 64, "layers": [1, 1, 1, 1], "width": 8},
+    "vit": {"image_size": 64, "layers": 1, "width": 64, "patch_size": 16},
+}
+
+
+def config(kind):
+    return {"embed_dim": 32, "vision_cfg": BACKBONES[kind], "text_cfg": TEXT}
+
+
+def tiny_clip(kind):
+    torch.manual_seed(0)
+    clip = open_clip.CLIP(**config(kind))
+    weights = clip.state_dict()
+    # As in a trained CLIP, the prompts lie close together. Far apart, they would pin every score to 0, 0.5 or 1.
+    weights["ln_final.weight"] *= 0.2
+    weights["ln_final.bias"] += 1
+    for name in [name for name in weights if name.endswith(("positional_embedding", "_proj.bias"))]:
+        weights[name] *= 0.1  # or they would drown what the towers see
+    return clip
+
+
+def untrained_bundle(out, method, precision):
+    if method == "tgu":
+        torch.manual_seed(0)
+        tgu_bundle(None, out, precision)
+    else:
+        network = Tthf(tiny_clip("resnet"), config("resnet")).eval()
+        about = UNCALIBRATED, Provenance(False, "a test", "none")
+        tthf.export_tthf(network, FINE_PROMPTS, drawn_runs(2, tthf.preparer(network), 4), precision, about, out)
+    return Bundle(out)
