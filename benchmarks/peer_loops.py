@@ -28,7 +28,9 @@ def frames(path):
 
 
 def session(path, device):
-    loaded = onnxruntime.InferenceSession(path, providers=[f"{device.upper()}ExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # or two sessions starve each other
+    loaded = onnxruntime.InferenceSession(path, options, providers=[f"{device.upper()}ExecutionProvider"])
     names = [port.name for port in loaded.get_inputs()]
     return lambda *inputs: loaded.run(None, dict(zip(names, inputs, strict=True)))
 

@@ -1,13 +1,17 @@
 """Whether skipping frames changes any event, and what it saves, over the clips of a manifest.
 
-python benchmarks/skipping.py MANIFEST MODEL
+python benchmarks/skipping.py MANIFEST MODEL [--closer 0.7]
+
+--closer moves the threshold towards the typical score, which gives more alerts to compare.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 import typer
+from msgspec import structs
 
 from edge_tad import Detector
 from edge_tad.evaluation.datasets import read_clips
@@ -21,8 +25,11 @@ def alerts_of(clip, stream):
     return [e.alert_s for result in results for e in result.events if e.type == "accident" and e.end_s is None]
 
 
-def main(manifest: Path, model: str) -> None:
+def main(manifest: Path, model: str, closer: float = 1.0) -> None:
     detector, seconds, alerts, changed = Detector.load(model), np.zeros(2), 0, 0
+    levels = detector.manifest.calibration
+    levels = structs.replace(levels, low=levels.typical + closer * (levels.low - levels.typical))
+    detector = replace(detector, manifest=structs.replace(detector.manifest, calibration=levels))
     for clip in (clips := read_clips(manifest)):
         found = []
         for skip in (False, True):
