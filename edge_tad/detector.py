@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from edge_tad.scorers.choice import load_scorers
 from edge_tad.scorers.contract import ScorerFactory
 from edge_tad.scorers.loading import Loader, Network
 from edge_tad.stream import Stream
+from edge_tad.video.zones import Zone, Zones
 
 _log = logging.getLogger(__name__)
 
@@ -43,31 +45,39 @@ class Detector:
         return cls.of(bundle, backend, detector)
 
     @classmethod
-    def of(cls, bundle: Bundle, backend: str = "auto", detector: str | PathLike[str] | None = None) -> "Detector":
-        """Loads an open bundle, whether or not its scores mean anything."""
-        yolo = None if detector is None else Path(detector)
+    def of(
+        cls, bundle: Bundle, backend: str = "auto", detector: str | PathLike[str] | None = None, threads: int = 0
+    ) -> "Detector":
+        """Loads an open bundle, whether or not its scores mean anything. No `threads` means every core."""
+        loader = partial(Loader, bundle, yolo=None if detector is None else Path(detector), threads=threads)
         if backend != "auto":
-            return cls._on(named_backend(backend), bundle, yolo)
+            return cls._on(loader(named_backend(backend)))
         for on_gpu in _gpu_backends() if set(bundle.manifest.graphs) != {"head"} else ():
             try:
-                return cls._on(on_gpu, bundle, yolo)
+                return cls._on(loader(on_gpu))
             except ModelError as error:
                 _log.warning("%s is passed over: %s", on_gpu.name, error)
-        return cls._on(cpu_backend(), bundle, yolo)
+        return cls._on(loader(cpu_backend()))
 
     @classmethod
-    def _on(cls, backend: Backend, bundle: Bundle, yolo: Path | None) -> "Detector":
-        if backend.on_gpu:  # compiled now, so that no frame waits for it and no lack of NVRTC shows later
+    def _on(cls, loader: Loader) -> "Detector":
+        if loader.backend.on_gpu:  # compiled now, so that no frame waits for it and no lack of NVRTC shows later
             kernel("resample"), kernel("masked_psnr")
-        scorers = load_scorers(loader := Loader(bundle, backend, yolo))
-        return cls(bundle.manifest, scorers, backend.name, tuple(loader.networks))
+        scorers = load_scorers(loader)
+        return cls(loader.bundle.manifest, scorers, loader.backend.name, tuple(loader.networks))
 
-    def stream(self, source: str = "camera", *, skip: bool = True) -> Stream:
+    def stream(
+        self, source: str = "camera", *, skip: bool = True, watch: Sequence[Zone] = (), ignore: Sequence[Zone] = ()
+    ) -> Stream:
         """A new stream, for one camera. Its events carry `source`.
 
-        With `skip`, the networks rest on some frames while the score is far from an alert.
+        With `skip`, the networks rest on some frames while the score is far from an alert. `watch` and `ignore` are
+        zones of a fixed camera's picture.
         """
-        return Stream(self.manifest, self._scorers, source, skip, self.backend in GPU_NAMES)
+        zones = Zones.checked(watch, ignore)
+        if zones and (self.manifest.camera == "dashcam" or self.manifest.psnr_over == "unmasked"):
+            raise ModelError(f"{self.manifest.name} does not place road users, so it cannot keep to zones")
+        return Stream(self.manifest, self._scorers, source, skip, zones, self.backend in GPU_NAMES)
 
 
 def _gpu_backends() -> Iterator[Backend]:

@@ -17,5 +17,13 @@ class ModelError(EdgeTadError):
     """A bundle, a graph or a back end cannot be used."""
 
 
+class ConfigError(EdgeTadError):
+    """A site cannot be run as it is described."""
+
+
+class DeliveryError(EdgeTadError):
+    """An output did not take an event this time."""
+
+
 class ManifestError(EdgeTadError):
     """A table of labelled clips cannot be understood."""

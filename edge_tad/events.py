@@ -6,7 +6,20 @@ from typing import Any, Literal
 
 Box = tuple[float, float, float, float]
 Risk = Literal["low", "medium", "high"]
-EventType = Literal["accident", "camera_dark", "camera_frozen", "camera_moved", "damage", "error", "summary"]
+EventType = Literal[
+    "accident",
+    "stopped_vehicle",
+    "wrong_way",
+    "camera_dark",
+    "camera_frozen",
+    "camera_moved",
+    "camera_offline",
+    "camera_online",
+    "damage",
+    "error",
+    "summary",
+]
+INCIDENTS = ("accident", "stopped_vehicle", "wrong_way")  # what happens on the road, and not to the camera
 
 
 @dataclass(frozen=True)
@@ -46,8 +59,11 @@ class Origin:
     source: str
     first_ns: int = 0  # the caller's clock at the first picture, which tells two runs of a live camera apart
 
-    def event(self, kind: EventType, start_s: float, alert_s: float, end_s: float | None, **details: Any) -> Event:
-        key = ascii((self.source, self.first_ns, kind, round(alert_s, 3)))
+    def event(
+        self, kind: EventType, start_s: float, alert_s: float, end_s: float | None, *apart: object, **details: Any
+    ) -> Event:
+        """`apart` tells it from another of its kind at the same moment."""
+        key = ascii((self.source, self.first_ns, kind, round(alert_s, 3), *apart))
         made = Summary if kind == "summary" else Event
         return made(
             kind, hashlib.sha256(key.encode()).hexdigest()[:16], self.source, start_s, alert_s, end_s, **details

@@ -4,9 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from numbers import Real
 
+import cv2
+import numpy as np
+
 from edge_tad.alerts.accidents import Accidents
 from edge_tad.alerts.coverage import Coverage
 from edge_tad.alerts.health import Health
+from edge_tad.alerts.incidents import Incidents
 from edge_tad.alerts.scale import score_of
 from edge_tad.arrays import Array, CudaArray
 from edge_tad.bundle.manifest import Manifest
@@ -14,9 +18,11 @@ from edge_tad.errors import FrameError, ModelError
 from edge_tad.events import Event, Origin
 from edge_tad.scorers.contract import Evidence, Scorer, ScorerFactory, Setting
 from edge_tad.stopwatch import Stopwatch
+from edge_tad.video.canvas import HEIGHT, WIDTH
 from edge_tad.video.lookout import LONGEST_STEP_S, Lookout, Sight
 from edge_tad.video.on_gpu import DevicePicture, UploadedPicture
 from edge_tad.video.picture import ArrayPicture, Picture
+from edge_tad.video.zones import Zones
 
 _RESTED_S = 4.0  # the longest that a scorer remembers, so that by then all it holds is the same still picture
 _RESTING_STEP_S = 0.45  # a still picture is scored no more often than this
@@ -37,16 +43,18 @@ class Result:
 class Stream:
     """Made by `Detector.stream`. Call it from one thread at a time; different streams may run at once."""
 
-    def __init__(self, manifest: Manifest, scorers: ScorerFactory, source: str, skip: bool, on_gpu: bool) -> None:
+    def __init__(
+        self, manifest: Manifest, scorers: ScorerFactory, source: str, skip: bool, zones: Zones, on_gpu: bool
+    ) -> None:
         self._manifest, self._scorers, self._source, self._on_gpu = manifest, scorers, source, on_gpu
         self._lookout, self._coverage, self._stopwatch = Lookout(manifest.camera), Coverage(), Stopwatch()
         calm_below = (manifest.calibration.typical + manifest.calibration.low) / 2
-        self._setting = Setting(self._stopwatch, calm_below if skip else -math.inf)
+        self._setting = Setting(self._stopwatch, calm_below if skip else -math.inf, zones)
         self._scored: tuple[float, Evidence] | None = None  # the scorer's last frame
-        self._alerts: tuple[Accidents, Health] | None = None
+        self._alerts: tuple[Accidents, Health, Incidents] | None = None
         self._scorer: Scorer | None = None
         self._held: tuple[float, float] | None = None  # time and score of the last judged frame
-        self._closed = False
+        self._bars, self._closed = (0.0, 0.0), False
 
     @property
     def judged_s(self) -> float:
@@ -57,6 +65,21 @@ class Stream:
     def stages_ms(self) -> dict[str, float]:
         """The time that each stage of the last update took."""
         return self._stopwatch.stages_ms
+
+    @property
+    def thumbnail(self) -> bytes:
+        """Of the last sampled picture."""
+        return self._lookout.thumbnail
+
+    def heat(self) -> Array | None:
+        """Where the evidence for the last score lay: float32 over the whole upright picture, on no set scale."""
+        if not (self._scored and self._scored[1].heat):
+            return None
+        across, down = (
+            round(side * bar / (1 - 2 * bar)) for side, bar in zip((WIDTH, HEIGHT), self._bars, strict=True)
+        )
+        canvas = cv2.resize(self._scored[1].heat().astype(np.float32), (WIDTH, HEIGHT))
+        return np.pad(canvas, ((down, down), (across, across)))
 
     def update(self, image: Array | CudaArray, time_ns: int, pixel_format: str = "bgr") -> Result:
         """Takes the next frame, at any rate. The image is not kept, so its buffer is free again on return.
@@ -74,7 +97,11 @@ class Stream:
             raise FrameError("this stream is closed: get a new one from the detector")
         if self._alerts is None:
             origin = Origin(self._source, time_ns)
-            self._alerts = Accidents(origin), Health(origin, self._manifest.camera)
+            self._alerts = (
+                Accidents(origin),
+                Health(origin, self._manifest.camera),
+                Incidents(origin, self._setting.zones),
+            )
         self._stopwatch.start()
         if self._on_gpu and not isinstance(picture, DevicePicture):
             picture = UploadedPicture(picture)
@@ -87,8 +114,9 @@ class Stream:
         score = self._held[1] if self._held else 0.0
         if sight is None:
             return Result(score, self._held is not None, (), time_s)
-        accidents, health = self._alerts
-        events = (*health.see(sight), *accidents.see(time_s, score, evidence))
+        accidents, health, incidents = self._alerts
+        traffic = evidence.traffic if evidence else None
+        events = (*health.see(sight), *accidents.see(time_s, score, evidence), *incidents.see(sight, traffic))
         self._stopwatch.lap("alerts")
         if evidence is None:
             return Result(score, self._held is not None, events, time_s, True)
@@ -100,6 +128,10 @@ class Stream:
         self._closed = True
         if self._lookout.lifeless:  # it ends too soon to be declared frozen, and cannot be vouched for either
             self._coverage.withdraw(0.0)
+        return self.interrupt()
+
+    def interrupt(self) -> list[Event]:
+        """Ends the events that are open, as when the camera goes offline. More frames may follow."""
         return [event for alerts in self._alerts or () for event in alerts.close()]
 
     def _judge(self, sight: Sight) -> Evidence | None:
@@ -126,5 +158,5 @@ class Stream:
             if time_s - scored_s < _RESTING_STEP_S and last.strength < self._setting.calm_below:
                 return replace(last, skipped=True)
         evidence = self._scorer.step(sight.frame)
-        self._scored = (time_s, evidence) if evidence else None
+        self._scored, self._bars = (time_s, evidence) if evidence else None, sight.frame.bars
         return evidence

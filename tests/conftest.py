@@ -2,7 +2,7 @@ import io
 import json
 import shutil
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
@@ -28,6 +28,29 @@ def shared():
 def ffmpeg():
     if not shutil.which("ffmpeg"):
         pytest.skip("needs the ffmpeg command")
+
+
+@pytest.fixture(scope="session")
+def servers():
+    if not (shutil.which("mediamtx") and shutil.which("mosquitto")):
+        pytest.skip("needs mediamtx and mosquitto on the PATH: scripts/fetch-servers gets them")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def closing():
+    """Closes whatever it is given, when the test ends."""
+    with ExitStack() as stack:
+        yield lambda thing: (stack.callback(thing.close), thing)[1]
 
 
 @pytest.fixture(autouse=True)

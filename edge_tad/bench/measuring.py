@@ -11,10 +11,11 @@ from pathlib import Path
 from edge_tad.backends.names import GPU_NAMES
 from edge_tad.bench.latency import timed_frames
 from edge_tad.bench.record import Bench, Job, Times
-from edge_tad.bench.sensors import Sensors, cores, cpu_name
+from edge_tad.bench.sensors import Sensors, cpu_name
 from edge_tad.bench.throughput import frames_per_second
 from edge_tad.cuda.driver import the_gpu
 from edge_tad.demo.video import write_demo
+from edge_tad.device import cores
 from edge_tad.pipeline.models import Models
 from edge_tad.video.finding import naming, open_recording
 from edge_tad.video.sampling import PERIOD_S

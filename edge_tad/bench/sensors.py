@@ -1,6 +1,5 @@
 """Reads the device: what it is, and its power, temperature and memory while a benchmark runs."""
 
-import os
 import platform
 import re
 import threading
@@ -13,13 +12,9 @@ from time import monotonic
 
 import psutil
 
+from edge_tad.device import cores
+
 _EVERY_S = 0.25
-
-
-def cores() -> int:
-    """Those that this process may use."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
 def cpu_name() -> str:

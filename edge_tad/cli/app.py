@@ -17,10 +17,13 @@ from edge_tad.cli.options import (
     CameraOption,
     DetectorOption,
     FpsOption,
+    IgnoreOption,
     JsonOption,
     ModelOption,
+    WatchOption,
     above_zero,
     known_backend,
+    zones_in,
 )
 from edge_tad.errors import EdgeTadError
 
@@ -50,35 +53,82 @@ def scan(
     detector: DetectorOption = None,
     backend: BackendOption = "auto",
     fps: FpsOption = 10,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Also write the events to DIR/events.jsonl.")] = None,
+    watch_zones: WatchOption = None,
+    ignore_zones: IgnoreOption = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write a report there, with clips, CSV and JSON.")] = None,
+    annotate: Annotated[bool, Option("--annotate", help="Also write each video with its score drawn on it.")] = False,
+    jobs: Annotated[int | None, Option(min=1, max=512, help="Processes to use, in place of one for each core.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Of a Dask cluster to do the work.")] = None,
     json: JsonOption = False,
 ) -> None:
     """Find the accidents in video files, folders of files and folders of frames."""
-    from edge_tad.cli.scan import run_scan
+    from edge_tad.cli.scan import Delivery, run_scan
     from edge_tad.pipeline.models import Models
+    from edge_tad.pipeline.scan import Options
 
+    options = Options(camera, fps, tuple(zones_in(watch_zones)), tuple(zones_in(ignore_zones)))
+    if annotate and not out:
+        raise typer.BadParameter("--annotate needs --out, for its videos")
     if camera == "dashcam" and detector:
         raise typer.BadParameter("--detector serves fixed cameras only, so it cannot go with --camera dashcam")
     models = Models(model, detector, backend)
     if camera != "auto" and models.only_camera not in (None, camera):
         raise typer.BadParameter(f"--camera is {camera}, but {model} is a {models.only_camera} model")
-    raise Exit(run_scan(inputs, models, camera, fps, out, json))
+    if (watch_zones or ignore_zones) and "dashcam" in (camera, models.only_camera):
+        raise typer.BadParameter("zones serve fixed cameras only")
+    raise Exit(run_scan(inputs, models, options, Delivery(out, json, annotate, jobs, scheduler)))
+
+
+@app.command()
+def watch(
+    source: Annotated[
+        str,
+        Argument(metavar="SOURCE|site.toml", help="An rtsp:// or http:// address, a USB camera, a pipeline or a file."),
+    ],
+    camera: CameraOption = "auto",
+    model: ModelOption = None,
+    detector: DetectorOption = None,
+    backend: BackendOption = "auto",
+    watch_zones: WatchOption = None,
+    ignore_zones: IgnoreOption = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="For events and evidence: edge-tad-watch.")] = None,
+    check: Annotated[bool, Option("--check", help="Check the site and its models, and stop.")] = False,
+    json: JsonOption = False,
+) -> None:
+    """Watch live cameras, and send each event on as it happens."""
+    if "://" in source:  # it may hold a password
+        from setproctitle import setproctitle
+
+        setproctitle("edge-tad watch")
+    from edge_tad.cli.watch import run_watch, site_of
+    from edge_tad.live.loading import load_scoring
+
+    one = {"model": model, "detector": detector, "watch": zones_in(watch_zones), "ignore": zones_in(ignore_zones)}
+    if source.lower().endswith(".toml") and (camera != "auto" or any(one.values())):
+        raise typer.BadParameter("a site file sets each camera's kind, model, detector and zones itself")
+    given = {name: value for name, value in (("out", out), ("backend", backend)) if value not in (None, "auto")}
+    site = site_of(source, {"kind": camera, **one}, given)
+    if check:
+        print(f"All is in order, for {len(load_scoring(site))} camera(s).", file=sys.stderr)
+        raise Exit
+    raise Exit(run_watch(site, json))
 
 
 @app.command()
 def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="Where the video and its events go.")] = Path("edge-tad-demo"),
+    out: Annotated[Path, Option(metavar="DIR", help="Where the video and its report go.")] = Path("edge-tad-demo"),
     backend: BackendOption = "auto",
     json: JsonOption = False,
 ) -> None:
     """Draw a short video of a crash at a junction, and scan it like any other file."""
-    from edge_tad.cli.scan import run_scan
+    from edge_tad.cli.scan import Delivery, run_scan
     from edge_tad.demo.video import write_demo
     from edge_tad.pipeline.models import Models
+    from edge_tad.pipeline.scan import Options
 
     out.mkdir(parents=True, exist_ok=True)
     write_demo(video := out / "junction.mp4")
-    raise Exit(run_scan([video], Models(backend=backend), "auto", 10, out, json))
+    raise Exit(run_scan([video], Models(backend=backend), Options(), Delivery(out, json)))
 
 
 @app.command("eval")
@@ -92,13 +142,14 @@ def evaluate(
         Option(case_sensitive=False, help="paper smooths and rescales each clip with hindsight."),
     ] = "causal",
     fps: FpsOption = 10,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write a report with curves and the worst misses.")] = None,
     json: JsonOption = False,
 ) -> None:
     """Measure accuracy on labelled clips, beside baselines that do nothing."""
     from edge_tad.cli.evaluate import run_eval
     from edge_tad.pipeline.models import Models
 
-    raise Exit(run_eval(manifest, Models(model, detector, backend), protocol, fps, json))
+    raise Exit(run_eval(manifest, Models(model, detector, backend), protocol, fps, out, json))
 
 
 @app.command()

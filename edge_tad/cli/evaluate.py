@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,19 +12,22 @@ from rich.text import Text
 from edge_tad.cli.screen import complain, progress_bar, results
 from edge_tad.errors import ManifestError, VideoError
 from edge_tad.evaluation.cases import Case, Crash
+from edge_tad.evaluation.curves import curves
 from edge_tad.evaluation.datasets import read_clips
+from edge_tad.evaluation.mistakes import mistake_cards
 from edge_tad.evaluation.report import CURVE_RATES, Ranking, Report, report
 from edge_tad.evaluation.statistics import Estimate
 from edge_tad.evaluation.traces import cached_trace, fingerprint
 from edge_tad.events import Origin
 from edge_tad.outputs.json_lines import write_line
+from edge_tad.outputs.pages import write_page
 from edge_tad.outputs.terminal import printable, text_table
 from edge_tad.pipeline.models import Models
 
 _MOST_LISTED = 12
 
 
-def run_eval(manifest: Path, models: Models, protocol: str, fps: float, json: bool) -> int:
+def run_eval(manifest: Path, models: Models, protocol: str, fps: float, out: Path | None, json: bool) -> int:
     """Returns the exit status."""
     listed = read_clips(manifest)
     clips = [clip for clip in listed if models.only_camera in (None, clip.camera)]
@@ -46,42 +50,59 @@ def run_eval(manifest: Path, models: Models, protocol: str, fps: float, json: bo
                     write_line(Origin(str(clip.path)).event("error", 0.0, 0.0, 0.0, label=cause).to_dict(), sys.stdout)
                 continue
             name = clip.path.relative_to(manifest.parent) if clip.path.is_relative_to(manifest.parent) else clip.path
-            cases.append((clip.camera, Case(str(name), clip.scene, crash, trace)))
+            cases.append((clip, Case(str(name), clip.scene, crash, trace)))
             if content in fitted_clips[clip.camera]:
                 fitted_scenes.add((clip.camera, clip.scene))
     groups = defaultdict(list)
-    for camera, case in cases:
-        groups[(camera, case.scene) in fitted_scenes, camera].append(case)
+    for clip, case in cases:
+        groups[(clip.camera, case.scene) in fitted_scenes, clip.camera].append(case)
+    parts = []
     for (fitted, camera), group in sorted(groups.items()):
         found = report(group, "causal" if protocol == "causal" else camera)
         if json:
             about = {"type": "accuracy", "camera": camera, "protocol": protocol, "fitted_on": fitted}
             write_line({**about, **asdict(found)}, sys.stdout)
         else:
-            _show(found, camera, protocol, fitted, results())
+            _show(_heading(found, camera, fitted), found, protocol, results())
+        if out:
+            parts.append((_heading(found, camera, fitted), _tables(found, protocol), curves(group)))
+    if out:
+        write_page(out / "index.html", "eval.html", groups=parts, data=mistake_cards(cases, models, fps, out))
     return int(failed)
 
 
-def _show(found: Report, camera: str, protocol: str, fitted: bool, console: Console) -> None:
+def _heading(found: Report, camera: str, fitted: bool) -> str:
     scenes = "that the model was FITTED ON, so this is not its accuracy" if fitted else "that the model has not seen"
-    console.print(f"{camera}: {found.scenes} scenes {scenes}", style="bold")
-    events = text_table(("At the model's own threshold", "Value (95 % interval)", "From"), ())
-    events.add_row("Recall", _interval(found.recall, ".0%"), f"{found.caught} of {found.crashes} crashes")
+    return f"{camera}: {found.scenes} scenes {scenes}"
+
+
+def _tables(found: Report, protocol: str) -> list[tuple[Sequence[str], Sequence[Sequence[str]]]]:
     negatives = f"{found.false_alarms} in {found.negative_hours * 60:.1f} min"
-    events.add_row("False alarms an hour", _interval(found.false_alarms_per_hour, ".1f"), negatives)
-    events.add_row("Median delay after impact, s", _interval(found.median_delay_s, ".2f"), f"{found.caught} alerts")
-    events.add_row("Frames judged", f"{found.judged_share:.0%}", "")
-    rates = " / ".join(map(str, CURVE_RATES))
-    signals = text_table(("Signal", f"Frame AUC, {protocol}", f"Recall at {rates} false alarms an hour"), ())
+    events = [
+        ("Recall", _interval(found.recall, ".0%"), f"{found.caught} of {found.crashes} crashes"),
+        ("False alarms an hour", _interval(found.false_alarms_per_hour, ".1f"), negatives),
+        ("Median delay after impact, s", _interval(found.median_delay_s, ".2f"), f"{found.caught} alerts"),
+        ("Frames judged", f"{found.judged_share:.0%}", ""),
+    ]
+    rates, signals = " / ".join(map(str, CURVE_RATES)), []
     for name, ranking in {"the model": Ranking(found.frame_auc, found.recall_at), **found.baselines}.items():
         recalls = " / ".join("-" if recall is None else f"{recall:.0%}" for recall in ranking.recall_at.values())
-        signals.add_row(name, _interval(ranking.frame_auc, ".3f"), recalls)
-    console.print(events, "", signals, "")
+        signals.append((name, _interval(ranking.frame_auc, ".3f"), recalls))
+    return [
+        (("At the model's own threshold", "Value (95 % interval)", "From"), events),
+        (("Signal", f"Frame AUC, {protocol}", f"Recall at {rates} false alarms an hour"), signals),
+    ]
+
+
+def _show(heading: str, found: Report, protocol: str, console: Console) -> None:
+    console.print(heading, style="bold")
+    for table in _tables(found, protocol):
+        console.print(text_table(*table), "")
     false = [f"{name} at {time_s:.1f} s" for name, times_s in found.false_alarms_at.items() for time_s in times_s]
-    for heading, items in (("Missed", found.missed), ("False alarms", false)):
+    for kind, items in (("Missed", found.missed), ("False alarms", false)):
         if items:
             more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-            console.print(Text(printable(f"{heading}: {', '.join(items[:_MOST_LISTED])}{more}")))
+            console.print(Text(printable(f"{kind}: {', '.join(items[:_MOST_LISTED])}{more}")))
     console.print()
 
 

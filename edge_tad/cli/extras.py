@@ -5,7 +5,17 @@ from contextlib import contextmanager
 
 from edge_tad.errors import EdgeTadError
 
-_OPTIONAL = ("onnx", "open_clip", "safetensors", "torch", "torchvision", "ultralytics")
+_OPTIONAL = (
+    "can",
+    "cantools",
+    "distributed",
+    "onnx",
+    "open_clip",
+    "safetensors",
+    "torch",
+    "torchvision",
+    "ultralytics",
+)
 
 
 @contextmanager

@@ -120,29 +120,41 @@ def train(
 
 @commands.command()
 def calibrate(
-    videos: Videos,
-    false_alarms_per_day: PerDay,
     out: BundleOut,
+    videos: Annotated[
+        list[Path] | None, Argument(metavar="VIDEO...", readable=False, help="Files or folders of normal traffic.")
+    ] = None,
+    false_alarms_per_day: Annotated[float | None, Option(help="The rate that the threshold is set for.")] = None,
+    marks: Annotated[Path | None, Option(metavar="marks.csv", help="Events marked on `watch`'s status page.")] = None,
     model: ModelOption = None,
     detector: DetectorOption = None,
     backend: BackendOption = "auto",
     fps: FpsOption = 10,
 ) -> None:
-    """Set a model's threshold from normal video."""
+    """Set a model's threshold from normal video, or from events that were marked true and false."""
     from edge_tad.bundle.writing import check_destination
     from edge_tad.cli.screen import stages
     from edge_tad.pipeline import calibrate as calibrating
     from edge_tad.pipeline.models import Models
     from edge_tad.video.finding import find_recordings
 
+    if bool(videos) != (false_alarms_per_day is not None) or not (videos or marks):
+        raise BadParameter("give VIDEO... with --false-alarms-per-day, or --marks, or both")
+    per_day = above_zero(1 if false_alarms_per_day is None else false_alarms_per_day)
     check_destination(out)
-    models, paths = Models(model, detector, backend), find_recordings(videos)
-    camera = models.camera_for(paths, fps)
-    video = [calibrating.Normal(path, fps) for path in paths]
-    with stages() as on_progress:
-        bundle, loaded = models.bundle(camera), models.detector(camera)
-        found = calibrating.calibrate(bundle, loaded, video, false_alarms_per_day, out, on_progress)
-    _tell_calibrated(found, out)
+    models = Models(model, detector, backend)
+    if videos:
+        camera = models.camera_for(paths := find_recordings(videos), fps)
+        video = [calibrating.Normal(path, fps) for path in paths]
+        with stages() as on_progress:
+            found = calibrating.calibrate(
+                models.bundle(camera), models.detector(camera), video, per_day, out, on_progress
+            )
+        _tell_calibrated(found, out)
+    if marks:
+        from edge_tad.evaluation.marks import calibrate_on_marks
+
+        print(calibrate_on_marks(marks, Models(str(out.absolute()), detector, backend) if videos else models, out))
 
 
 def _changed(recipe: Any, **changes: int | None) -> Any:

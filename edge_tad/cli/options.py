@@ -1,11 +1,13 @@
 """The options that commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import BadParameter, Option
 
 from edge_tad.backends.names import NAMES
+from edge_tad.errors import FrameError
 
 
 def above_zero(value: float) -> float:
@@ -20,6 +22,15 @@ def known_backend(name: str) -> str:
     return name.lower()
 
 
+def zones_in(texts: list[str] | None) -> list[list[float]]:
+    from edge_tad.video.zones import polygon
+
+    try:
+        return [polygon(re.findall(r"[^\s,;()\[\]]+", text)).ravel().tolist() for text in texts or ()]
+    except FrameError as error:
+        raise BadParameter(str(error)) from None
+
+
 CameraOption = Annotated[
     Literal["auto", "dashcam", "fixed"],
     Option(case_sensitive=False, help="The kind of camera. auto looks at each recording to tell."),
@@ -30,6 +41,13 @@ DetectorOption = Annotated[
 ]
 BACKENDS_HELP = f"One of auto, {', '.join(NAMES)}."
 BackendOption = Annotated[str, Option(metavar="NAME", callback=known_backend, help=BACKENDS_HELP)]
+WatchOption = Annotated[
+    list[str] | None,
+    Option(
+        "--watch-zone", metavar="ZONE", help="Watch here alone: left,top,right,bottom or x,y x,y x,y..., from 0 to 1."
+    ),
+]
+IgnoreOption = Annotated[list[str] | None, Option("--ignore-zone", metavar="ZONE", help="Raise no event here.")]
 FpsOption = Annotated[float, Option(callback=above_zero, help="The frame rate of folders of frames.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object a line, and nothing else.")]
 BundleOut = Annotated[Path, Option("--out", metavar="BUNDLE", help="The folder to write the bundle to.")]

@@ -1,45 +1,100 @@
 """The `scan` command."""
 
+import hashlib
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edge_tad.cli.screen import complain, progress_bar, results
+from platformdirs import user_cache_path
+
+from edge_tad.batch.finished import Finished
+from edge_tad.batch.jobs import Setup
+from edge_tad.batch.planning import processes_for, weight_of
+from edge_tad.batch.running import Batch
+from edge_tad.batch.workers import Cluster, Here, Processes, Workers
+from edge_tad.cli.extras import needing
+from edge_tad.cli.screen import complain, results, weighed_progress
+from edge_tad.device import cores
 from edge_tad.events import Event
 from edge_tad.outputs.json_lines import write_line
 from edge_tad.outputs.terminal import printable, show_events
 from edge_tad.pipeline.models import Models
-from edge_tad.pipeline.scan import scan_path
+from edge_tad.pipeline.scan import Listener, Options
+from edge_tad.pipeline.scanned import Scanned
+from edge_tad.review.media import ANNOTATED, MEDIA
+from edge_tad.review.page import Review
 from edge_tad.video.finding import find_recordings
 
 
-def run_scan(inputs: Sequence[Path], models: Models, camera: str, fps: float, out: Path | None, json: bool) -> int:
+@dataclass(frozen=True)
+class Delivery:
+    """Where a scan runs, and what it leaves."""
+
+    out: Path | None = None
+    json: bool = False
+    annotate: bool = False
+    jobs: int | None = None
+    scheduler: str | None = None
+
+
+def run_scan(inputs: Sequence[Path], models: Models, options: Options, delivery: Delivery) -> int:
     """Returns the exit status."""
-    paths = find_recordings(inputs)
-    events: list[Event] = []
+    out = delivery.out
+    paths = find_recordings(inputs, [out / MEDIA, out / ANNOTATED] if out else [])
+    events: dict[Event, None] = {}  # in order
     with ExitStack() as stack:
-        sinks = [sys.stdout] if json else []
+        sinks, review = [sys.stdout] if delivery.json else [], out and Review(out, delivery.annotate)
         if out:
             out.mkdir(parents=True, exist_ok=True)
             # The last scan's events stay until this one is complete.
             sinks.append(stack.enter_context((out / "events.partial.jsonl").open("w", encoding="utf-8")))
-        if not json:
-            stack.callback(show_events, events, results())  # after Ctrl-C too
-        progress = stack.enter_context(progress_bar())
-        task = progress.add_task("", total=len(paths))
-        for done, path in enumerate(paths):
-            progress.update(task, completed=done, description=f"{done + 1}/{len(paths)} {printable(path.name)}")
+        if not delivery.json:
+            stack.callback(lambda: show_events(list(events), results()))  # after Ctrl-C too
 
-            def advance(share: float, done: int = done) -> None:
-                progress.update(task, completed=done + share)
-
-            for event in scan_path(path, models, camera, fps, advance):
-                events.append(event)
+        def tell(event: Event) -> None:
+            if event not in events:
+                events[event] = None
                 for sink in sinks:
                     write_line(event.to_dict(), sink)
                 if event.type == "error":
                     complain(f"{event.source}: {event.label}")
-    if out:
+
+        for scanned in stack.enter_context(closing(_scanned(paths, models, options, delivery, tell))):
+            for event in filter(None, (*scanned.events, scanned.summary)):
+                tell(event)
+            if review:
+                review.add(scanned)
+    if out and review:
         (out / "events.partial.jsonl").replace(out / "events.jsonl")
+        page = review.write()
+        if not delivery.json:
+            print(f"\nThe report is {printable(page)}")
     return int(any(event.type == "error" for event in events))
+
+
+def _scanned(
+    paths: Sequence[Path], models: Models, options: Options, delivery: Delivery, tell: Callable[[Event], None]
+) -> Generator[Scanned, None, None]:
+    """With no folder of its own, a scan keeps its place in the cache, until it is complete."""
+    weights, setup = {str(path): weight_of(path) for path in paths}, Setup.of(models, options)
+    name = hashlib.sha256(ascii((setup, [path.absolute() for path in paths])).encode()).hexdigest()[:32]
+    finished = Finished(delivery.out / ".finished" if delivery.out else user_cache_path("edge-tad") / "scans" / name)
+    count = processes_for(list(weights.values()), delivery.jobs)
+    with weighed_progress(weights) as on_share:
+        workers: Workers
+        if delivery.scheduler:
+            with needing("dask"):
+                workers, setup = Cluster(delivery.scheduler), replace(setup, threads=1)
+        elif count > 1:
+            workers, setup = Processes(count, on_share), replace(setup, threads=max(cores() // count, 1))
+        else:  # a file's events may change when the next is joined to it, so only a lone one's can go out at once
+            workers = Here(models, on_share, Listener(on_event=tell) if len(paths) == 1 else Listener())
+        with closing(workers):
+            yield from (batch := Batch(setup, workers, finished, on_share)).run(paths, delivery.out, delivery.annotate)
+    finished.tidy(keep=bool(delivery.out))
+    if batch.resumed:
+        complain(
+            f"{min(batch.resumed, len(paths))} of {len(paths)} recordings were done already, and were not scanned again"
+        )

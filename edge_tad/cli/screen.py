@@ -1,8 +1,11 @@
 """Where commands print: results on standard output, progress and complaints on standard error."""
 
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -11,6 +14,7 @@ from edge_tad.outputs.terminal import printable
 from edge_tad.progress import OnProgress
 
 _UNFOLDED = 10_000  # columns, so that a table in a pipe or a log keeps each row on one line
+_LOGGED_EVERY_S = 30
 
 
 def results() -> Console:
@@ -26,6 +30,7 @@ def progress_bar() -> Progress:
         redirect_stdout=sys.stdout.isatty(),
         disable=not sys.stderr.isatty(),
         refresh_per_second=4,
+        speed_estimate_period=300,
     )
 
 
@@ -45,6 +50,26 @@ def stages() -> Iterator[OnProgress]:
             shown[stage] = int(done * 10)
 
         yield on_progress
+
+
+@contextmanager
+def weighed_progress(weights: Mapping[str, int]) -> Iterator[Callable[[str, float], None]]:
+    """One bar for many files, with the time left. In a log, a line twice a minute."""
+    shares, lock, logged_s = dict.fromkeys(weights, 0.0), threading.Lock(), monotonic()
+    with progress_bar() as progress:
+        task, done = progress.add_task(f"0 of {len(weights)}", total=sum(weights.values())), 0
+
+        def on_share(name: str, share: float) -> None:
+            nonlocal done, logged_s
+            with lock:
+                if share > shares[name]:
+                    gained, shares[name], done = share - shares[name], share, done + (share == 1)
+                    progress.update(task, advance=gained * weights[name], description=f"{done} of {len(weights)}")
+                if progress.disable and monotonic() > logged_s + _LOGGED_EVERY_S:
+                    logged_s, left_s = monotonic(), progress.tasks[0].time_remaining or 0
+                    print(f"{done} of {len(weights)} done, about {timedelta(seconds=left_s)} left", file=sys.stderr)
+
+        yield on_share
 
 
 def complain(problem: object) -> None:

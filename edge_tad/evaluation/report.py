@@ -85,7 +85,7 @@ def _ranking(scenes: Sequence[Sequence[Case]], signal: Signal, hours: float, pro
 
 def _recalls(scenes: Sequence[Sequence[Case]], signal: Signal, hours: float) -> dict[str, float | None]:
     cases = [case for scene in scenes for case in scene]
-    return {str(allowed): _recall(cases, signal, allowed * hours) for allowed in CURVE_RATES}
+    return {str(allowed): recall_with(cases, signal, allowed * hours) for allowed in CURVE_RATES}
 
 
 def _scores(trace: Trace) -> Array:
@@ -124,7 +124,7 @@ def scaled(scores: Array) -> Array:
     return (scores - scores.min()) / (np.ptp(scores) or 1) if len(scores) else scores
 
 
-def _recall(cases: Sequence[Case], signal: Signal, false_alarms: float) -> float | None:
+def recall_with(cases: Sequence[Case], signal: Signal, false_alarms: float) -> float | None:
     negatives = [(case.trace.times_s[case.negative], signal(case.trace)[case.negative]) for case in cases]
     crashes = [case for case in cases if case.crash]
     if not crashes or not any(len(times_s) for times_s, _ in negatives):

@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass, fields
-from functools import cache
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -14,7 +13,7 @@ from edge_tad.arrays import Array
 from edge_tad.detector import Detector
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.files import written_whole
-from edge_tad.pipeline.models import Models
+from edge_tad.pipeline.models import Models, code_digest
 from edge_tad.pipeline.scan import play
 from edge_tad.video.finding import open_recording
 from edge_tad.video.frame import Framer
@@ -48,8 +47,7 @@ def fingerprint(path: Path) -> str:
 
 def cached_trace(clip: Clip, content: str, models: Models, fps: float) -> Trace:
     """`content` is the clip's fingerprint. A change of clip, model, back end or source code scores it afresh."""
-    yolo = _file_digest(models.yolo) if models.yolo and clip.camera == "fixed" else None
-    key = ascii((content, fps, models.bundle(clip.camera).digest, yolo, models.backend, _code_digest()))
+    key = ascii((content, fps, models.digest(clip.camera), code_digest()))
     stored = user_cache_path("edge-tad") / "eval" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
     try:
         with np.load(stored) as arrays:
@@ -79,12 +77,3 @@ def trace_of(clip: Clip, detector: Detector, fps: float) -> Trace:
         alerts_s += [event.alert_s for event in result.events if event.type == "accident" and event.end_s is None]
     times_s, scores, valid, strengths, raw, differences = np.array(rows, float).T
     return Trace(times_s, scores, valid > 0, strengths, raw, differences, np.array(alerts_s), recording.frame_times_s())
-
-
-_file_digest = cache(fingerprint)
-
-
-@cache
-def _code_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -45,6 +45,10 @@ def calibrate(
     return found
 
 
+def peak_of(detector: Detector, path: Path) -> float:
+    return float(_run(detector, Normal(path), lambda done: None)[1].max(initial=-np.inf))
+
+
 def _run(detector: Detector, normal: Normal, on_progress: Callable[[float], None]) -> Run:
     values = array("d")
     with naming(normal.path):

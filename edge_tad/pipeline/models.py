@@ -1,7 +1,9 @@
 """Chooses the detector for each recording, and loads each once."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache, cached_property
 from pathlib import Path
 
 from edge_tad.bundle.reading import Bundle
@@ -12,13 +14,25 @@ from edge_tad.video.folder import DEFAULT_FPS
 from edge_tad.video.mount import guess_camera
 
 _VOTERS = 7
+_built_in = cache(Bundle)
+
+
+@cache
+def code_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 class Models:
     def __init__(
-        self, model: str | None = None, yolo: Path | None = None, backend: str = "auto", untrained: bool = False
+        self,
+        model: str | None = None,
+        yolo: Path | None = None,
+        backend: str = "auto",
+        untrained: bool = False,
+        threads: int = 0,
     ) -> None:
-        self.yolo, self.backend = yolo, backend
+        self.yolo, self.backend, self.threads = yolo, backend, threads
         self._given = Bundle(model) if model else None
         if self._given and not untrained:
             self._given.check_ready()
@@ -43,10 +57,18 @@ class Models:
         return votes.most_common(1)[0][0]
 
     def bundle(self, camera: str) -> Bundle:
-        return self._given or Bundle(camera)
+        return self._given or _built_in(camera)
+
+    def digest(self, camera: str) -> str:
+        """Of all that scores this kind of camera, but the code."""
+        return ascii((self.bundle(camera).digest, self._yolo_digest if camera == "fixed" else None, self.backend))
+
+    @cached_property
+    def _yolo_digest(self) -> str | None:
+        return hashlib.sha256(self.yolo.read_bytes()).hexdigest() if self.yolo else None
 
     def detector(self, camera: str) -> Detector:
         if camera not in self._loaded:
             yolo = self.yolo if camera == "fixed" or self._given else None
-            self._loaded[camera] = Detector.of(self.bundle(camera), self.backend, yolo)
+            self._loaded[camera] = Detector.of(self.bundle(camera), self.backend, yolo, self.threads)
         return self._loaded[camera]

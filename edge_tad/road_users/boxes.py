@@ -40,6 +40,16 @@ def areas(boxes_xyxy: Array) -> Array:
     return area
 
 
+def sizes(boxes_xyxy: Array) -> Array:
+    size: Array = np.sqrt(np.maximum(areas(boxes_xyxy), 1))
+    return size
+
+
+def centres(boxes_xyxy: Array) -> Array:
+    centre: Array = (boxes_xyxy[:, :2] + boxes_xyxy[:, 2:]) / 2
+    return centre
+
+
 def overlaps(first_xyxy: Array, second_xyxy: Array) -> Array:
     """Intersection over union of each pair: (n, m)."""
     shared = intersections(first_xyxy, second_xyxy)

@@ -54,11 +54,11 @@ class Yolo:
         self._offsets = self.is_yolox and float(output[0, :, 0].max()) < self._width / 2
 
     @classmethod
-    def load(cls, path: Path, backend: Backend, traffic_lights: bool = False) -> "Yolo":
+    def load(cls, path: Path, backend: Backend, traffic_lights: bool = False, threads: int = 0) -> "Yolo":
         if path.suffix.lower() in (".pt", ".pth"):
             raise ModelError(f"{path}: this is a PyTorch checkpoint; turn it into ONNX with `edge-tad export yolo`")
         try:
-            yolo = cls(backend.load(graph := path.read_bytes()), traffic_lights)
+            yolo = cls(backend.load(graph := path.read_bytes(), threads), traffic_lights)
             if backend.on_gpu:  # it comes with no reference, so the CPU gives one
                 probe = yolo._probe()
                 if not drift(yolo.runner.run(probe), cpu_backend().load(graph).run(probe)) <= TOLERANCE:

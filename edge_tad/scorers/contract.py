@@ -5,9 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from edge_tad.arrays import Array
 from edge_tad.events import Box
+from edge_tad.road_users.traffic import Traffic
 from edge_tad.stopwatch import Stopwatch
 from edge_tad.video.frame import Frame
+from edge_tad.video.zones import Zones
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Evidence:
     label: str | None = None
     raw: float | None = None  # a published method's own value for this frame, where the strength smooths it
     skipped: bool = False  # a network rested, and its last output stood in
+    heat: Callable[[], Array] | None = None  # where the evidence lies, over the canvas at any size; 0 or more
+    traffic: Traffic | None = None  # from a scorer that follows vehicles
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Setting:
 
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     calm_below: float = -math.inf  # the strength under which networks may skip frames
+    zones: Zones = field(default_factory=Zones)
 
 
 class Scorer(Protocol):

@@ -21,12 +21,12 @@ class Network:
 
 
 class Loader:
-    def __init__(self, bundle: Bundle, backend: Backend, yolo: Path | None = None) -> None:
-        self.bundle, self.backend, self.yolo = bundle, backend, yolo
+    def __init__(self, bundle: Bundle, backend: Backend, yolo: Path | None = None, threads: int = 0) -> None:
+        self.bundle, self.backend, self.yolo, self._threads = bundle, backend, yolo, threads
         self.networks: list[Network] = []
 
     def graph(self, name: str, threads: int = 0) -> Runner:
-        return self._noted(name, self.backend, self.bundle.load(name, self.backend, threads))
+        return self._noted(name, self.backend, self.bundle.load(name, self.backend, threads or self._threads))
 
     def head(self) -> Runner:
         """It has a few dozen weights, and a CPU is done with it before a GPU could begin."""
@@ -36,7 +36,7 @@ class Loader:
     def finders(self, traffic_lights: bool = False) -> Callable[[], Finder]:
         """The user's YOLO graph if there is one, or else the bundle's own detector."""
         if self.yolo:
-            shared = Yolo.load(self.yolo, self.backend, traffic_lights)
+            shared = Yolo.load(self.yolo, self.backend, traffic_lights, self._threads)
             self._noted("yolo", self.backend, shared.runner)
         elif "yolo" in self.bundle.manifest.graphs:
             shared = Yolo(self.graph("yolo"), traffic_lights)

@@ -36,12 +36,28 @@ def masked_error(predicted: Tensor, true: Tensor, boxes_xyxy: Array) -> tuple[Sq
     return _on_host(predicted, np.asarray(true), boxes_xyxy)
 
 
+def error_map(predicted: Tensor, true: Tensor, boxes_xyxy: Array) -> Array:
+    """The size of each pixel's error, and 0 outside the boxes."""
+    squares = _squares(np.asarray(predicted).reshape(true.shape), np.asarray(true))
+    return np.sqrt(squares) * _mask(squares, boxes_xyxy)
+
+
 def _on_host(predicted: Array, true: Array, boxes_xyxy: Array) -> tuple[SquaredError, Array]:
-    height, width, channels = true.shape
-    squares = cv2.transform(np.square(cv2.subtract(predicted, true, dtype=cv2.CV_32F)), np.ones((1, channels)))
-    boxes, mask = np.clip(boxes_xyxy, 0, [width, height, width, height]), np.zeros((height, width), bool)
-    for left, top, right, bottom in boxes.tolist():
-        mask[top:bottom, left:right] = True
+    squares, boxes = _squares(predicted, true), np.clip(boxes_xyxy, 0, true.shape[1::-1] * 2)
     sums, (left, top, right, bottom) = cv2.integral(squares, sdepth=cv2.CV_64F), boxes.T
-    in_boxes = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
-    return SquaredError(float(squares[mask].sum(dtype=np.float64)), int(mask.sum()) * channels), in_boxes
+    in_boxes, mask = (
+        sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left],
+        _mask(squares, boxes),
+    )
+    return SquaredError(float(squares[mask].sum(dtype=np.float64)), np.count_nonzero(mask) * true.shape[2]), in_boxes
+
+
+def _squares(predicted: Array, true: Array) -> Array:
+    return cv2.transform(np.square(cv2.subtract(predicted, true, dtype=cv2.CV_32F)), np.ones((1, true.shape[2])))
+
+
+def _mask(image: Array, boxes_xyxy: Array) -> Array:
+    mask = np.zeros(image.shape, bool)
+    for left, top, right, bottom in boxes_xyxy.tolist():
+        mask[top:bottom, left:right] = True
+    return mask

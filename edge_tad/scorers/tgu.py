@@ -13,7 +13,7 @@ from edge_tad.cuda.memory import Tensor, stacked
 from edge_tad.road_users.boxes import Finder, RoadUsers
 from edge_tad.scorers.contract import Evidence, ScorerFactory, Setting
 from edge_tad.scorers.loading import Loader
-from edge_tad.scorers.masked_psnr import HIGHEST_DB, masked_error
+from edge_tad.scorers.masked_psnr import HIGHEST_DB, error_map, masked_error
 from edge_tad.video.canvas import HEIGHT, WIDTH
 from edge_tad.video.frame import Frame
 from edge_tad.video.views import View
@@ -60,7 +60,8 @@ class TguScorer:
         # The mask takes in the earlier frames' boxes too, or a road user that the detector loses would be invisible.
         self._boxes: deque[Array] = deque(maxlen=self._run)
         self._recent: deque[tuple[float, float]] = deque(maxlen=_SMOOTHED_FRAMES)  # minus the PSNR, and when
-        self._skipped = False
+        self._heat: Callable[[], Array] | None = None
+        self._zones, self._skipped = setting.zones, False
 
     def step(self, frame: Frame) -> Evidence | None:
         self._images.append(frame.rendered(view_of(self._side)))
@@ -76,7 +77,7 @@ class TguScorer:
         self._recent.append((raw, frame.time_s))
         strength = sorted(value for value, _ in self._recent)[(len(self._recent) - 1) // 2]
         box = None if worst is None else frame.in_picture(worst * [WIDTH, HEIGHT, WIDTH, HEIGHT] / self._side)
-        return Evidence(strength, self._recent[0][1], box, "unexpected motion", raw, self._skipped)
+        return Evidence(strength, self._recent[0][1], box, "unexpected motion", raw, self._skipped, self._heat)
 
     def _mask(self, frame: Frame) -> Array:
         if self._finder is None:
@@ -85,7 +86,8 @@ class TguScorer:
             self._finder.overlook(frame)
             self._boxes.append(_NO_BOXES)
         else:
-            self._boxes.append(mask_boxes(self._finder.find(frame), self._side))
+            found = self._finder.find(frame)
+            self._boxes.append(mask_boxes(found, self._side)[self._zones.hold(frame, found.boxes_xyxy)])
             self._stopwatch.lap("road users")
         return np.concatenate(self._boxes)
 
@@ -98,5 +100,6 @@ class TguScorer:
         self._stopwatch.lap("predictor")
         error, in_boxes = masked_error(predicted.reshape(*true.shape), true, boxes_xyxy)
         self._stopwatch.lap("masked PSNR")
+        self._heat = partial(error_map, predicted, true, boxes_xyxy)
         psnr_db = error.spread_over(3 * self._side**2) if self._over == "frame" else error.psnr_db
         return -psnr_db, boxes_xyxy[in_boxes.argmax()] if self._finder else None

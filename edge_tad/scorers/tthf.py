@@ -63,7 +63,8 @@ class TthfScorer:
         self._smoothed += SMOOTHING * (float(score) - self._smoothed)
         self._may_skip = not skipped and strength_of(max(float(score), self._smoothed)) < self._calm
         box, label = frame.in_picture(attended_box(attention)), self._prompts[fine[:-1].argmax()]
-        return Evidence(strength_of(self._smoothed), frame.time_s - _LAG_S, box, label, float(score), skipped)
+        heat = partial(np.reshape, attention - attention.min(), (math.isqrt(len(attention)), -1))
+        return Evidence(strength_of(self._smoothed), frame.time_s - _LAG_S, box, label, float(score), skipped, heat)
 
 
 def attended_box(attention: Array) -> Array:

@@ -11,6 +11,7 @@ from edge_tad.evaluation.cases import Crash, before_any_crash
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.evaluation.traces import fingerprint
 from edge_tad.training.takes import Footage, Take
+from edge_tad.training.upsets import UPSETS, recurring
 from edge_tad.video.file import VideoFile
 from edge_tad.video.frame import Frame
 from edge_tad.video.usable import usable_frames
@@ -26,6 +27,7 @@ class Replay(Generic[T]):
     crash: Crash | None  # in the take's own time
     times_s: Array
     cues: list[T]  # one for each time
+    upset: str | None = None
 
     @property
     def normal(self) -> Array:
@@ -38,18 +40,21 @@ class Replay(Generic[T]):
 
 
 def replays(clip: Clip, takes: int, new_stepper: Callable[[], Stepper[T]]) -> Iterator[Replay[T]]:
-    """The first take is the clip as it is."""
+    """The first take is the clip as it is. A normal clip gets one more for each kind of upset."""
     footage, random = Footage(clip), np.random.default_rng(int(fingerprint(clip.path), 16))
     crash = Crash.timed(clip.crash, VideoFile(clip.path).frame_times_s()) if clip.crash else None
     # Traffic that runs backwards brakes as hard as it pulled away, which short normal clips seldom show.
     may_reverse = clip.camera == "fixed" and crash is None
-    for take in [Take(), *(footage.fit(Take.drawn(random, may_reverse)) for _ in range(takes - 1))]:
+    for index, upset in enumerate([None] * takes + ([] if crash else list(UPSETS))):
+        take = footage.fit(Take.drawn(random, may_reverse)) if index else Take()
         step, times_s, found = new_stepper(), [], []
-        for frame, restart in usable_frames(footage.replay(take), clip.camera):
+        for frame, restart in usable_frames(
+            footage.replay(take, recurring(upset, random) if upset else None), clip.camera
+        ):
             step = new_stepper() if restart else step
             if (cues := step(frame)) is not None:
                 times_s.append(frame.time_s)
                 found.append(cues)
         timed = Crash(*map(take.time_of, astuple(crash))) if crash else None
         if found:
-            yield Replay(clip.scene, timed, np.array(times_s), found)
+            yield Replay(clip.scene, timed, np.array(times_s), found, upset)

@@ -12,6 +12,7 @@ import numpy as np
 
 from edge_tad.arrays import Array
 from edge_tad.evaluation.manifest import Clip
+from edge_tad.training.upsets import Upset
 from edge_tad.video.canvas import HEIGHT, WIDTH
 from edge_tad.video.file import VideoFile
 from edge_tad.video.frame import Framer
@@ -66,7 +67,7 @@ class Footage:
         """A clip of 10 frames a second has none to spare for another speed or frame rate."""
         return take if self.fps > 20 else replace(take, speed=1.0, offset_s=0.0, source_fps=None)
 
-    def replay(self, take: Take) -> Iterator[Shot]:
+    def replay(self, take: Take, upset: Upset | None = None) -> Iterator[Shot]:
         levels = ((np.arange(256) / 255) ** take.gamma * 255).round().astype(np.uint8)
         for step in range(len(self._frames) * 10):
             time_s = shown_s = step * PERIOD_S
@@ -78,7 +79,8 @@ class Footage:
             gray = _framed(self._frames[-1 - index if take.backwards else index], take, time_s)
             if take.blur:
                 gray = cv2.GaussianBlur(gray, (5, 5), take.blur)
-            yield Shot(ArrayPicture(cv2.LUT(gray, levels), "gray"), round(time_s * 1e9))
+            gray = cv2.LUT(gray, levels)
+            yield Shot(ArrayPicture(upset(gray, time_s) if upset else gray, "gray"), round(time_s * 1e9))
 
 
 def _framed(gray: Array, take: Take, time_s: float) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_tad.arrays import Array
 
-_SIZE = (48, 32)
+THUMBNAIL_SIZE = (48, 32)
 # The least change of view (one minus the correlation of two frames' detail) and of light (grey levels) in a cut.
 # On a vehicle a jolt changes the view and a crash swings the exposure, and neither must end the frame history.
 _LEAST = {"fixed": (0.3, 18), "dashcam": (0.5, np.inf)}
@@ -29,12 +29,16 @@ class Thumbnail:
     brightness: float
     contrast: float  # grey levels from the darkest part to the brightest
     detail: Array  # unit length
+    pixels: bytes
 
     @classmethod
     def of(cls, gray: Array) -> "Thumbnail":
-        small = cv2.resize(gray, _SIZE, interpolation=cv2.INTER_AREA).astype(np.float32)
+        pixels = cv2.resize(gray, THUMBNAIL_SIZE, interpolation=cv2.INTER_AREA)
+        small = pixels.astype(np.float32)
         detail = (small - cv2.blur(small, (7, 7))).ravel()
-        return cls(float(small.mean()), float(np.ptp(small)), detail / (np.linalg.norm(detail) + 1e-6))
+        return cls(
+            float(small.mean()), float(np.ptp(small)), detail / (np.linalg.norm(detail) + 1e-6), pixels.tobytes()
+        )
 
 
 class Cuts:

@@ -1,11 +1,12 @@
 """A decoder's frame as a `Picture`."""
 
+import threading
 from dataclasses import dataclass
 from functools import cached_property
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from edge_tad.arrays import Array
 
@@ -14,6 +15,7 @@ _LUMA_PLANE_FIRST = frozenset(
 )
 _UNTAGGED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED
 _HD_ROWS = 720
+_local = threading.local()
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class DecodedPicture:
         frame = self.frame
         if frame.format.name not in _LUMA_PLANE_FIRST:
             studio_range = frame.format.name.startswith("yuv") and frame.color_range != ColorRange.JPEG
-            frame = frame.reformat(format="yuv420p" if studio_range else "gray")
+            frame = _reformatter().reformat(frame, format="yuv420p" if studio_range else "gray")
         else:
             studio_range = frame.format.name != "gray" and frame.color_range != ColorRange.JPEG
         plane = frame.planes[0]
@@ -46,4 +48,12 @@ class DecodedPicture:
     @cached_property
     def _bgr(self) -> Array:
         untagged_hd = self.frame.colorspace == _UNTAGGED and self.frame.height >= _HD_ROWS
-        return self.frame.to_ndarray(format="bgr24", src_colorspace=Colorspace.ITU709 if untagged_hd else None)
+        colours = Colorspace.ITU709 if untagged_hd else None
+        return _reformatter().reformat(self.frame, format="bgr24", src_colorspace=colours).to_ndarray()
+
+
+def _reformatter() -> VideoReformatter:
+    """This thread's own. A frame's would be set up again for each frame, and two threads could not share it."""
+    if not hasattr(_local, "reformatter"):
+        _local.reformatter = VideoReformatter()
+    return _local.reformatter

@@ -1,10 +1,8 @@
 """Reads a video file through PyAV."""
 
-from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import av
 import numpy as np
@@ -13,24 +11,21 @@ from av.container import InputContainer
 from edge_tad.arrays import Array
 from edge_tad.errors import VideoError
 from edge_tad.video.decoded import DecodedPicture
+from edge_tad.video.packets import Packet, decode_packet, read_packets, stamp_ns
 from edge_tad.video.picture import size_problem
 from edge_tad.video.recording import Damage, Shot
 from edge_tad.video.sampling import slot
+from edge_tad.video.spans import Span, decode_spans
 from edge_tad.video.timeline import Timeline
-from edge_tad.video.transport import breaks_beat, is_cut_short
+from edge_tad.video.transport import is_cut_short
 
-if TYPE_CHECKING:  # it is generic in the stubs alone
-    Packet = av.Packet[Any]
-else:
-    Packet = av.Packet
-
-_STEADY_PACKETS = 12
 _MISSING_END_S = 1.0  # a header may promise this much more than the last picture's time
 
 
 class VideoFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, threads: int = 0) -> None:
+        """No `threads` means every core."""
+        self._path, self._threads = path, threads
         with self._open() as (container, stream):
             self._video_s = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
             self.duration_s = self._video_s or (container.duration / av.time_base if container.duration else None)
@@ -39,8 +34,8 @@ class VideoFile:
 
     def frame_times_s(self) -> Array:
         with self._open() as (container, stream):
-            packets = (packet for packet in _packets(container, stream) if not isinstance(packet, str))
-            stamps_ns = [_stamp_ns(packet, stream) for packet in packets if packet.size and not packet.is_discard]
+            packets = (packet for packet in read_packets(container, stream) if not isinstance(packet, str))
+            stamps_ns = [stamp_ns(packet, stream) for packet in packets if packet.size and not packet.is_discard]
         if None in stamps_ns or not stamps_ns:
             return np.arange(len(stamps_ns)) / self.fps
         times_ns = np.sort(np.array(stamps_ns))
@@ -56,23 +51,31 @@ class VideoFile:
                     yield Damage(timeline.now_ns, item)
                     continue
                 pictures += 1
-                time_ns, problem = timeline.place(_stamp_ns(item, stream), (item.width, item.height))
+                time_ns, problem = timeline.place(stamp_ns(item, stream), (item.width, item.height))
                 if problem or item.is_corrupt:
                     yield Damage(time_ns, problem or "part of a picture is corrupt")
-                yield Shot(_picture(item, stream), time_ns)
+                yield Shot(picture_of(item, stream), time_ns)
         if not pictures:
             raise VideoError("no picture in it can be decoded")
         if self._cut_short(timeline.now_ns / 1e9):
             yield Damage(timeline.now_ns, "the file seems to be cut short")
 
+    def read_spans(self, spans: Sequence[Span]) -> Generator[Shot, None, None]:
+        with self._open() as (container, stream):
+            packets = (
+                packet for packet in read_packets(container, stream) if not isinstance(packet, str) and packet.size
+            )
+            for frame, time_ns in decode_spans(packets, stream, Timeline(round(1e9 / self.fps)), spans):
+                yield Shot(picture_of(frame, stream), time_ns)
+
     def glimpses(self, count: int, apart_s: float) -> Generator[Shot, None, None]:
         with self._open() as (container, stream):
             keys = _spread_key_frames(container, stream, max(apart_s, (self.duration_s or 0) / count), count)
             for key in keys:
-                items = [*_decode_packet(stream, key), *_decode_packet(stream, None)]
+                items = [*decode_packet(stream, key), *decode_packet(stream, None)]
                 stream.codec_context.flush_buffers()
-                time_ns = (_stamp_ns(key, stream) or 0) - (_stamp_ns(keys[0], stream) or 0)
-                yield from (Shot(_picture(item, stream), time_ns) for item in items[:1] if not isinstance(item, str))
+                time_ns = (stamp_ns(key, stream) or 0) - (stamp_ns(keys[0], stream) or 0)
+                yield from (Shot(picture_of(item, stream), time_ns) for item in items[:1] if not isinstance(item, str))
 
     def _cut_short(self, end_s: float) -> bool:
         if self._transport_id is not None:
@@ -100,7 +103,7 @@ class VideoFile:
                 raise VideoError("its video codec is not supported")
             if stream.width and (problem := size_problem(stream.width, stream.height)):
                 raise VideoError(problem)
-            stream.thread_type = "AUTO"
+            stream.thread_type, stream.codec_context.thread_count = "AUTO", self._threads
             yield container, stream
 
 
@@ -115,7 +118,7 @@ def _decode(
     decoder = stream.codec_context
     earliest: dict[int, int] = {}
     held: Packet | None = None
-    for item in _packets(container, stream):
+    for item in read_packets(container, stream):
         if isinstance(item, str):
             yield item
             continue
@@ -123,47 +126,24 @@ def _decode(
         packet, held = held, item
         if packet is None:
             continue
-        time_ns = timeline.expected(_stamp_ns(packet, stream)) if timeline else None
+        time_ns = timeline.expected(stamp_ns(packet, stream)) if timeline else None
         unscored = time_ns is not None and earliest.setdefault(slot(time_ns), time_ns) < time_ns
         if time_ns is not None:
             earliest[slot(time_ns)] = min(earliest[slot(time_ns)], time_ns)
             if len(earliest) > 32:
                 del earliest[next(iter(earliest))]
         decoder.skip_frame = "NONREF" if unscored and held.size else "DEFAULT"
-        yield from _decode_packet(stream, packet)
-    yield from _decode_packet(stream, held if held is not None and held.size else None)
+        yield from decode_packet(stream, packet)
+    yield from decode_packet(stream, held if held is not None and held.size else None)
     if held is not None and held.size:
-        yield from _decode_packet(stream, None)
-
-
-def _decode_packet(stream: av.VideoStream, packet: Packet | None) -> Iterator[av.VideoFrame | str]:
-    if packet is not None and packet.is_corrupt:
-        yield "data is missing"
-    try:
-        yield from stream.codec_context.decode(packet)
-    except av.FFmpegError as error:
-        yield f"a picture cannot be decoded: {error.strerror}"
-
-
-def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[Packet | str]:
-    # A transport stream can lose whole packets with no sign but a break in its steady beat.
-    stamps: deque[int] = deque(maxlen=_STEADY_PACKETS if container.format.name == "mpegts" else 0)
-    try:
-        for packet in container.demux(stream):
-            if packet.dts is not None:
-                if len(stamps) == _STEADY_PACKETS and breaks_beat(np.diff(stamps), packet.dts - stamps[-1]):
-                    yield "data is missing"
-                stamps.append(packet.dts)
-            yield packet
-    except av.FFmpegError as error:
-        yield f"the rest of the file cannot be read: {error.strerror}"
+        yield from decode_packet(stream, None)
 
 
 def _spread_key_frames(container: InputContainer, stream: av.VideoStream, apart_s: float, count: int) -> list[Packet]:
     """Packets that decode on their own, at least `apart_s` apart."""
     keys: list[Packet] = []
     while len(keys) < count and stream.time_base:
-        packets = (packet for packet in _packets(container, stream) if not isinstance(packet, str))
+        packets = (packet for packet in read_packets(container, stream) if not isinstance(packet, str))
         key = next((packet for packet in packets if packet.is_keyframe and packet.size), None)
         if key is None or key.pts is None or (keys and key.pts <= (keys[-1].pts or 0)):
             break
@@ -176,15 +156,10 @@ def _spread_key_frames(container: InputContainer, stream: av.VideoStream, apart_
     return keys
 
 
-def _picture(frame: av.VideoFrame, stream: av.VideoStream) -> DecodedPicture:
+def picture_of(frame: av.VideoFrame, stream: av.VideoStream) -> DecodedPicture:
     if problem := size_problem(frame.width, frame.height):
         raise VideoError(problem)
     return DecodedPicture(frame, float(stream.sample_aspect_ratio or 1))
-
-
-def _stamp_ns(item: av.VideoFrame | Packet, stream: av.VideoStream) -> int | None:
-    base = stream.time_base
-    return None if item.pts is None or base is None else item.pts * base.numerator * 10**9 // base.denominator
 
 
 def _why_unreadable(path: Path) -> str:

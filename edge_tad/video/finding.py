@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edge_tad.errors import VideoError
@@ -18,18 +18,20 @@ _VIDEO_SUFFIX = re.compile(
 )
 
 
-def find_recordings(inputs: Iterable[Path]) -> list[Path]:
+def find_recordings(inputs: Iterable[Path], passed_over: Iterable[Path] = ()) -> list[Path]:
     """Each once, in natural order. A path that holds none is kept, so that opening it reports why."""
     found: dict[str, Path] = {}
     for path in inputs:
-        for recording in (list(_inside(path, set())) if os.path.isdir(path) else []) or [path]:  # noqa: PTH112
+        visited = {folder.resolve() for folder in passed_over}
+        inside = _without_thumbnails(list(_inside(path, visited))) if os.path.isdir(path) else []  # noqa: PTH112
+        for recording in inside or [path]:
             found.setdefault(os.path.realpath(recording), recording)
     return list(found.values())
 
 
-def open_recording(path: Path, fps: float = DEFAULT_FPS) -> Recording:
+def open_recording(path: Path, fps: float = DEFAULT_FPS, threads: int = 0) -> Recording:
     """`fps` is the rate of a folder of frames."""
-    return FrameFolder(path, fps) if os.path.isdir(path) else VideoFile(path)  # noqa: PTH112
+    return FrameFolder(path, fps) if os.path.isdir(path) else VideoFile(path, threads)  # noqa: PTH112
 
 
 @contextmanager
@@ -39,6 +41,20 @@ def naming(path: Path) -> Iterator[None]:
         yield
     except VideoError as error:
         raise VideoError(f"{path}: {error}") from None
+
+
+def _without_thumbnails(found: list[Path]) -> list[Path]:
+    """A dashcam keeps them in a folder of their own, named after its videos."""
+    videos = {path.stem.casefold() for path in found if not path.is_dir()}
+
+    def is_thumbnails(folder: Path) -> bool:
+        with suppress(OSError):
+            stems = (re.sub(r"(?i)([_.-]?th(um|umb|umbnail|m)?)?\..*", "", path.name) for path in folder.iterdir())
+            named = [stem.casefold() in videos for stem in stems]
+            return "thumb" in folder.name.lower() or 2 * sum(named) > len(named)
+        return False
+
+    return [path for path in found if not (videos and path.is_dir() and is_thumbnails(path))]
 
 
 def _inside(folder: Path, visited: set[Path]) -> Iterator[Path]:

@@ -12,6 +12,7 @@ from edge_tad.errors import VideoError
 from edge_tad.video.picture import ArrayPicture, size_problem
 from edge_tad.video.recording import Damage, Shot
 from edge_tad.video.sampling import slot
+from edge_tad.video.spans import Span, in_spans
 
 PICTURE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 DEFAULT_FPS = 10.0  # of DoTA, CCD and UCSD Ped2
@@ -50,6 +51,10 @@ class FrameFolder:
                 last_slot = slot(item.time_ns) if isinstance(item, Shot) else last_slot
         if last_slot is None:
             raise VideoError("no picture in it can be decoded")
+
+    def read_spans(self, spans: Sequence[Span]) -> Generator[Shot, None, None]:
+        items = (self._read(index) for index, time_s in enumerate(self._times_s) if in_spans(time_s, spans))
+        yield from (item for item in items if isinstance(item, Shot))
 
     def glimpses(self, count: int, apart_s: float) -> Generator[Shot, None, None]:
         stride = max(1, round(apart_s * self.fps), -(-len(self._paths) // count))

@@ -32,6 +32,7 @@ class Lookout:
     def __init__(self, camera: str) -> None:
         self._camera = camera
         self.now_s = 0.0  # since the first picture
+        self.thumbnail = b""  # of the last sample
         self._origin_ns: int | None = None
         self._elapsed_ns = 0
         self._slot = -1
@@ -59,6 +60,7 @@ class Lookout:
 
     def _judge(self, frame: Frame) -> Sight:
         thumbnail = Thumbnail.of(frame.gray)
+        self.thumbnail = thumbnail.pixels
         self._stillness.see(frame.gray, frame.time_s)
         if thumbnail.contrast < LEAST_CONTRAST:
             self._dark_since_s = frame.time_s if self._dark_since_s is None else self._dark_since_s

@@ -12,7 +12,7 @@ from edge_tad.video.frame import Framer
 from edge_tad.video.lookout import LEAST_CONTRAST
 from edge_tad.video.recording import Damage, Recording, Shot
 
-_GLIMPSES, _APART_S = 9, 1.5
+GLIMPSES, APART_S = 9, 1.5
 _FEWEST_GLIMPSES, _OPENING_S = 4, 7.5  # with fewer key frames, the opening is decoded too
 _AHEAD = np.pad(np.ones((HEIGHT - 101, WIDTH - 16), np.uint8), ((30, 71), (8, 8)))  # no captions and no bonnet
 _CORNERS, _FEWEST_CORNERS = 120, 8
@@ -24,12 +24,16 @@ _DRIVING_SHARE = 0.25  # of the glimpses: a vehicle may wait at lights for most 
 def guess_camera(recording: Recording, opening: Iterable[Shot | Damage] | None = None) -> str:
     """A dashcam that stands still throughout counts as fixed. `opening` reads the recording from its start."""
     framer = Framer()
-    frames = [_gray(framer, shot) for shot in recording.glimpses(_GLIMPSES, _APART_S)]
+    frames = [_gray(framer, shot) for shot in recording.glimpses(GLIMPSES, APART_S)]
     if len(frames) < _FEWEST_GLIMPSES:
         early = [_gray(framer, shot) for shot in _spaced(recording.read() if opening is None else opening)]
-        frames = early + [(time_s, gray) for time_s, gray in frames if time_s > _OPENING_S + _APART_S / 2]
+        frames = early + [(time_s, gray) for time_s, gray in frames if time_s > _OPENING_S + APART_S / 2]
     grays = [gray for _, gray in frames]
-    shares = [share for first, last in pairwise(grays) if (share := _still_share(first, last)) is not None]
+    return camera_of([share for first, last in pairwise(grays) if (share := still_share(first, last)) is not None])
+
+
+def camera_of(shares: list[float]) -> str:
+    """From the `still_share` of each glimpse and the next."""
     return "dashcam" if shares and np.quantile(shares, _DRIVING_SHARE) < _STILL_SHARE else "fixed"
 
 
@@ -42,11 +46,11 @@ def _spaced(items: Iterable[Shot | Damage]) -> Iterator[Shot]:
     for shot in items:
         if isinstance(shot, Shot) and shot.time_ns / 1e9 >= due_s:
             yield shot
-            if (due_s := shot.time_ns / 1e9 + _APART_S) > _OPENING_S + _APART_S / 2:
+            if (due_s := shot.time_ns / 1e9 + APART_S) > _OPENING_S + APART_S / 2:
                 return
 
 
-def _still_share(first: Array, last: Array) -> float | None:
+def still_share(first: Array, last: Array) -> float | None:
     """The largest share of corners that kept their places together. None when there is too little to see."""
     corners = cv2.goodFeaturesToTrack(first, _CORNERS, 0.005, 12, mask=_AHEAD)
     if corners is None or len(corners) < _FEWEST_CORNERS or np.ptp(last) < LEAST_CONTRAST:

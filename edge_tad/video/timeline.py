@@ -3,13 +3,13 @@
 # A longer leap is a clock that was set or two recordings that were joined, rather than time without pictures.
 _LONGEST_GAP_NS = 600 * 10**9
 # A clock that jumps is bridged with this much time, which is enough to restart a stream's frame history.
-_BRIDGE_NS = 800_000_000
+BRIDGE_NS = 800_000_000
 _LONGEST_DISORDER_NS = 500_000_000
 
 
 class Timeline:
-    def __init__(self, period_ns: int) -> None:
-        self._period_ns = period_ns
+    def __init__(self, period_ns: int, longest_gap_ns: int = _LONGEST_GAP_NS) -> None:
+        self._period_ns, self._longest_gap_ns = period_ns, longest_gap_ns
         self._origin_ns: int | None = None
         self._size: tuple[int, int] | None = None
         self.now_ns = 0
@@ -28,9 +28,9 @@ class Timeline:
         time_ns = self.expected(stamp_ns)
         if time_ns is None or -_LONGEST_DISORDER_NS <= time_ns - self.now_ns <= 0:
             time_ns = self.now_ns + (self._period_ns if time_ns is None else 0)
-        elif stamp_ns is not None and not 0 < time_ns - self.now_ns <= _LONGEST_GAP_NS:
+        elif stamp_ns is not None and not 0 < time_ns - self.now_ns <= self._longest_gap_ns:
             problems.append(f"the timestamps jump by {(time_ns - self.now_ns) / 1e9:+.0f} s")
-            time_ns = self.now_ns + _BRIDGE_NS
+            time_ns = self.now_ns + BRIDGE_NS
             self._origin_ns = stamp_ns - time_ns
         self.now_ns = time_ns
         return time_ns, " and ".join(problems) or None

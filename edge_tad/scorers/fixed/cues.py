@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.road_users.boxes import Finder
+from edge_tad.road_users.boxes import Finder, centres, sizes
+from edge_tad.road_users.traffic import Traffic
 from edge_tad.scorers.fixed.arrivals import Arrivals
 from edge_tad.scorers.fixed.meetings import Meetings
 from edge_tad.scorers.fixed.predictor import blur_levels
 from edge_tad.scorers.fixed.shake import Shake
-from edge_tad.scorers.fixed.tracker import HISTORY, INSIDE, MISMATCH, PSNR, SEEN, SHAPE, Tracker, centres, sizes
+from edge_tad.scorers.fixed.tracker import HISTORY, INSIDE, MISMATCH, PSNR, SEEN, SHAPE, Tracker, trusted
 from edge_tad.stopwatch import Stopwatch
 from edge_tad.video.frame import Frame
 
@@ -67,6 +68,7 @@ class FixedCues:
         self._finder, self._stopwatch = finder, stopwatch
         self._shake, self._tracker, self._meetings, self._arrivals = Shake(), Tracker(), Meetings(), Arrivals()
         self._offset, self._frames = np.zeros(2), 0
+        self.traffic: Traffic | None = None  # at the last frame
 
     def step(self, frame: Frame) -> Suspects | None:
         """None until a track can be old enough to judge."""
@@ -83,7 +85,9 @@ class FixedCues:
 
     def _suspects(self, tracks: Array, levels: Array, time_s: float) -> Suspects:
         velocities = _smoothed(tracks["past"][:, :, :2])
-        self._meetings.record(tracks, velocities, time_s)
+        sure = tracks[known := trusted(tracks)]
+        self.traffic = Traffic(sure["id"], sure["box"], velocities[known, 0], levels, self._offset)
+        self._meetings.record(sure, velocities[known], time_s)
         self._arrivals.record(levels, self._offset)
         speeds = np.hypot(velocities[..., 0], velocities[..., 1])
         slow = (tracks["age"] >= _LEAST_AGE) & (tracks["personhood"] < 0.5)

@@ -5,7 +5,8 @@ from collections import deque
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.scorers.fixed.tracker import INSIDE, SEEN, centres, sizes
+from edge_tad.road_users.boxes import centres, sizes
+from edge_tad.scorers.fixed.tracker import INSIDE
 
 _MEMORY_FRAMES = 30
 _LEAST_SPEED = 0.4  # sizes a second
@@ -17,11 +18,9 @@ class Meetings:
         self._traces: deque[Array] = deque(maxlen=_MEMORY_FRAMES)
 
     def record(self, tracks: Array, velocities: Array, time_s: float) -> None:
-        """`velocities` is (n, frames, 2), smoothed and newest first."""
-        past = tracks["past"]
-        trusted = (tracks["age"] >= 5) & (tracks["personhood"] < 0.5) & (past[:, :8, SEEN].mean(axis=1) > 0.15)
-        boxes, now, before = tracks["box"][trusted], velocities[trusted, 0], velocities[trusted, 5]
-        before = np.where(tracks["age"][trusted, None] >= 9, before, now)
+        """Of trusted tracks. `velocities` is (n, frames, 2), smoothed and newest first."""
+        boxes, now = tracks["box"], velocities[:, 0]
+        before = np.where(tracks["age"][:, None] >= 9, velocities[:, 5], now)
         speed = np.hypot(*now.T)
         moving = np.flatnonzero(np.maximum(speed, np.hypot(*before.T)) > _LEAST_SPEED)
         size, centre, sides = sizes(boxes), centres(boxes), boxes[:, 2:] - boxes[:, :2]
@@ -36,7 +35,7 @@ class Meetings:
         crossing = np.sqrt(np.abs(before[moving, :1] * before[:, 1] - before[moving, 1:] * before[:, 0]))
         absorbed = relative - np.linalg.norm(now[moving, None] - now, axis=2)
         met = (np.stack([towards, crossing, absorbed], axis=2) * touch[..., None]).max(axis=1, initial=0)
-        place = np.column_stack([centre, size, np.full(len(size), time_s), speed * (past[trusted, 0, INSIDE] > 1)])
+        place = np.column_stack([centre, size, np.full(len(size), time_s), speed * (tracks["past"][:, 0, INSIDE] > 1)])
         self._traces.append(np.hstack([place[moving], met]))
 
     def near(self, boxes_xyxy: Array) -> tuple[Array, Array]:

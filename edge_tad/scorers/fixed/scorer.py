@@ -11,6 +11,7 @@ from edge_tad.scorers.contract import Evidence, ScorerFactory, Setting
 from edge_tad.scorers.fixed.cues import RANGES, FixedCues, Suspects
 from edge_tad.scorers.head import Head
 from edge_tad.scorers.loading import Loader
+from edge_tad.video.canvas import HEIGHT, WIDTH
 from edge_tad.video.frame import Frame
 
 CALM = -12.0  # the strength of a frame with no suspect
@@ -38,7 +39,7 @@ class Persistence:
 
 class FixedScorer:
     def __init__(self, head: Head, finders: Callable[[], Finder], setting: Setting) -> None:
-        self._head, self._stopwatch = head, setting.stopwatch
+        self._head, self._stopwatch, self._zones = head, setting.stopwatch, setting.zones
         self._cues, self._persistence = FixedCues(finders(), setting.stopwatch), Persistence()
 
     def step(self, frame: Frame) -> Evidence | None:
@@ -46,8 +47,19 @@ class FixedScorer:
             return None
         strengths = self._persistence.step(suspects, self._head.weigh)
         self._stopwatch.lap("head")
-        if not strengths.size:
-            return Evidence(CALM, frame.time_s)
-        worst = int(strengths.argmax())
+        watched, traffic = np.flatnonzero(self._zones.hold(frame, suspects.boxes_xyxy)), self._cues.traffic
+        if not watched.size:
+            return Evidence(CALM, frame.time_s, traffic=traffic)
+        worst = watched[strengths[watched].argmax()]
         box = frame.in_picture(suspects.boxes_xyxy[worst])
-        return Evidence(float(strengths[worst]), float(suspects.onsets_s[worst]), box, "collision")
+        heat = partial(_painted, suspects.boxes_xyxy[watched], np.exp(strengths[watched] / 2))
+        onset_s = float(suspects.onsets_s[worst])
+        return Evidence(float(strengths[worst]), onset_s, box, "collision", heat=heat, traffic=traffic)
+
+
+def _painted(boxes_xyxy: Array, values: Array) -> Array:
+    canvas = np.zeros((HEIGHT, WIDTH), np.float32)
+    for index in np.argsort(values):
+        left, top, right, bottom = np.maximum(boxes_xyxy[index], 0).round().astype(int)
+        canvas[top:bottom, left:right] = values[index]
+    return canvas

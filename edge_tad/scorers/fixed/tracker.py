@@ -7,7 +7,7 @@ when the velocity matters.
 import numpy as np
 
 from edge_tad.arrays import Array
-from edge_tad.road_users.boxes import RoadUsers, areas, best_pairs, intersections, overlaps
+from edge_tad.road_users.boxes import RoadUsers, areas, best_pairs, centres, intersections, overlaps, sizes
 from edge_tad.scorers.fixed.predictor import follow
 from edge_tad.video.canvas import HEIGHT, WIDTH
 
@@ -33,14 +33,9 @@ _LONGEST_UNSEEN, _LONGEST_LOST = 30, 6  # frames without a detection: while the 
 _CANVAS = np.array([[0, 0, WIDTH, HEIGHT]], np.float32)
 
 
-def sizes(boxes_xyxy: Array) -> Array:
-    size: Array = np.sqrt(np.maximum(areas(boxes_xyxy), 1))
-    return size
-
-
-def centres(boxes_xyxy: Array) -> Array:
-    centre: Array = (boxes_xyxy[:, :2] + boxes_xyxy[:, 2:]) / 2
-    return centre
+def trusted(tracks: Array) -> Array:
+    """The tracks that are surely on a vehicle."""
+    return (tracks["age"] >= 5) & (tracks["personhood"] < 0.5) & (tracks["past"][:, :8, SEEN].mean(axis=1) > 0.15)
 
 
 class Tracker:

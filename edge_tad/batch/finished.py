@@ -1,0 +1,37 @@
+"""Keeps each finished job's result, so that a scan which was killed does none of them again."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from edge_tad.batch.jobs import Job
+from edge_tad.files import written_whole
+from edge_tad.pipeline.scanned import Scanned
+
+
+class Finished:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._used = folder, set[str]()
+
+    def get(self, job: Job) -> Scanned | None:
+        self._used.add(job.key)
+        try:
+            return msgspec.convert(json.loads((self._folder / job.key).read_bytes()), Scanned)
+        except (OSError, ValueError, msgspec.ValidationError):
+            return None
+
+    def put(self, job: Job, scanned: Scanned) -> None:
+        """A file that could not be read is tried again next time, as the card may only have come loose."""
+        if not any(event.type == "error" for event in scanned.events):
+            with suppress(OSError), written_whole(self._folder / job.key) as partial:  # it would only be done twice
+                partial.write_text(json.dumps(msgspec.to_builtins(scanned)))
+
+    def tidy(self, keep: bool) -> None:
+        """After a whole scan. With `keep`, what it used stays for the next."""
+        with suppress(OSError):
+            for path in self._folder.iterdir():
+                if not (keep and path.name in self._used):
+                    path.unlink()
+            self._folder.rmdir()

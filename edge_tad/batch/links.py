@@ -1,0 +1,36 @@
+"""Tells from the pictures alone whether one file carries on where another ended."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from edge_tad.pipeline.scanned import Scanned
+from edge_tad.video.cuts import THUMBNAIL_SIZE
+
+# Unlikeness is one minus the correlation of two thumbnails.
+_SURELY_SAME, _SURELY_OTHER = 0.03, 0.35
+_ABRUPT = 3.0  # times the change between the samples on either side; a crash makes all of them large
+_OVERLAP = 0.3  # of the unlikeness to the last sample, for an earlier one to be where the next file begins
+
+
+def link(earlier: Scanned, later: Scanned) -> tuple[float, float] | None:
+    """How unlike they are where they meet, and the time in `earlier` at which `later` begins. None if it does not."""
+    before, after = earlier.ends, later.ends
+    if not (before and after and before.size == after.size):
+        return None
+    unlike = [_unlikeness(thumbnail, after.first[0]) for _, thumbnail in before.last]
+    best = int(np.argmin(unlike))
+    if unlike[best] < min(_SURELY_SAME, _OVERLAP * unlike[-1]):
+        return unlike[best], before.last[best][0]
+    runs = [thumbnail for _, thumbnail in before.last[-3:]], after.first
+    usual = max((_unlikeness(*pair) for run in runs for pair in pairwise(run)), default=0)
+    return (
+        (unlike[-1], earlier.length_s) if unlike[-1] < np.clip(_ABRUPT * usual, _SURELY_SAME, _SURELY_OTHER) else None
+    )
+
+
+def _unlikeness(first: bytes, second: bytes) -> float:
+    """Each row's mean is taken out, or a sky above a road would make all drives alike."""
+    a, b = (np.frombuffer(each, np.uint8).reshape(THUMBNAIL_SIZE[::-1]).astype(float) for each in (first, second))
+    a, b = (each - each.mean(axis=1, keepdims=True) for each in (a, b))
+    return 1 - float((a * b).sum() / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-6))

@@ -1,0 +1,69 @@
+"""Cards for the crashes that were missed by most, and for the loudest false alarms."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edge_tad.alerts.accidents import HOLD_S
+from edge_tad.evaluation.cases import Case, in_time
+from edge_tad.evaluation.manifest import Clip
+from edge_tad.events import Origin
+from edge_tad.pipeline.models import Models
+from edge_tad.pipeline.notes import Notes, look_of
+from edge_tad.pipeline.pieces import Piece
+from edge_tad.pipeline.scan import play
+from edge_tad.review.media import Moment, illustrate
+from edge_tad.review.page import card_of
+from edge_tad.video.finding import open_recording
+from edge_tad.video.recording import Damage
+
+_MOST = 12  # of each kind
+
+
+@dataclass(frozen=True)
+class _Mistake:
+    title: str
+    clip: Clip
+    name: str
+    times_s: tuple[float, float, float]  # its start, its moment and its end
+    peak_s: float
+    score: float
+
+
+def mistake_cards(judged: Sequence[tuple[Clip, Case]], models: Models, fps: float, out: Path) -> list[dict[str, Any]]:
+    found = [mistake for clip, case in judged for mistake in _mistakes(clip, case)]
+    misses = sorted((each for each in found if each.title == "Missed"), key=lambda each: each.score)
+    false = sorted((each for each in found if each.title != "Missed"), key=lambda each: -each.score)
+    return [_card(each, models, each.clip.fps or fps, out) for each in (*misses[:_MOST], *false[:_MOST])]
+
+
+def _mistakes(clip: Clip, case: Case) -> Iterator[_Mistake]:
+    trace, crash = case.trace, case.crash
+    windows = [
+        ("False alarm", (time_s, time_s, time_s), (trace.times_s >= time_s) & (trace.times_s <= time_s + HOLD_S))
+        for time_s in case.false_alarms(trace.alerts_s).tolist()
+    ]
+    if crash and case.delay_s(trace.alerts_s) is None:
+        windows.append(("Missed", (crash.start_s, crash.impact_s, crash.end_s), in_time(trace.times_s, crash)))
+    for title, times_s, window in windows:
+        peak = int(np.argmax(np.where(window, trace.scores, -1)))
+        yield _Mistake(title, clip, case.name, times_s, float(trace.times_s[peak]), float(trace.scores[peak]))
+
+
+def _card(mistake: _Mistake, models: Models, fps: float, out: Path) -> dict[str, Any]:
+    """The clip is scored again, as a trace does not keep where the model looked."""
+    stream, look = models.detector(mistake.clip.camera).stream(skip=False), None
+    event = Origin(mistake.name).event("accident", *mistake.times_s, label=f"the highest score was {mistake.score:.2f}")
+    notes = Notes(stream)
+    for item in play(open_recording(mistake.clip.path, fps).read(), stream):
+        if not isinstance(item, Damage):
+            notes.see(*item)
+            if look is None and item[1].time_s >= mistake.peak_s:
+                look = look_of(stream, item[1])
+    illustrate([moment := Moment(event, look)], [Piece(mistake.clip.path)], out, fps, 0)
+    return card_of(moment, notes.scanned(mistake.name, mistake.clip.camera, notes.end_s).scores) | {
+        "title": mistake.title
+    }

@@ -1,0 +1,1 @@
+"""`watch`: live cameras, the store of events, evidence and the status page."""

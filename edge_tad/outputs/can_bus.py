@@ -1,0 +1,85 @@
+"""Sends a stream's score on a CAN bus at a fixed rate. `edge_tad.dbc`, beside this file, lays out the message."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import cycle
+from pathlib import Path
+from time import monotonic
+
+import can
+from cantools.database.can import Database
+
+from edge_tad.alerts.scale import LOW, risk_of
+from edge_tad.errors import ConfigError
+from edge_tad.stream import Result
+
+DBC = Path(__file__).with_name("edge_tad.dbc")
+STALE_S = 0.25  # two missed samples and a half
+_log = logging.getLogger(__name__)
+
+
+class CanOutput:
+    """Use it in a `with` block, and give `publish` each result. Its last message says that it is invalid."""
+
+    def __init__(self, bus: can.BusABC, rate_hz: float = 20) -> None:
+        (database := Database()).add_dbc_file(DBC)
+        self._bus, self._period_s, self._message = bus, 1 / rate_hz, database.messages[0]
+        self._counter, self._failing = cycle(range(16)), False
+        self._last: tuple[Result, float] | None = None
+        self._stop, self._thread = threading.Event(), threading.Thread(target=self._run, daemon=True)
+
+    @classmethod
+    @contextmanager
+    def opened(cls, interface: str, channel: str, rate_hz: float) -> Iterator["CanOutput"]:
+        try:
+            bus = can.Bus(channel, interface, ignore_config=True)
+        except (can.CanError, OSError, ValueError) as error:
+            raise ConfigError(f"can: {channel} cannot be opened on {interface} ({error})") from None
+        with bus, cls(bus, rate_hz) as output:
+            yield output
+
+    def __enter__(self) -> "CanOutput":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def publish(self, result: Result) -> None:
+        """It never blocks. A result between samples is no sign of life, since a stuck clock gives nothing else."""
+        if result.sampled:
+            self._last = result, monotonic()
+
+    def _run(self) -> None:
+        due_s = monotonic()
+        while not self._stop.wait(due_s - monotonic()):
+            last = self._last
+            self._send(last[0].score if last and last[0].valid and monotonic() - last[1] < STALE_S else None)
+            due_s = max(due_s + self._period_s, monotonic())
+        self._send(None)
+
+    def _send(self, score: float | None) -> None:
+        risk = risk_of(score) if score and score >= LOW else "none"
+        signals = {"Score": score or 0, "Valid": int(score is not None), "Counter": next(self._counter), "Checksum": 0}
+        body = self._message.encode({**signals, "Risk": risk})[:-1]
+        message = can.Message(arbitration_id=self._message.frame_id, is_extended_id=False, data=[*body, _crc8(body)])
+        try:
+            self._bus.send(message, self._period_s)
+        except (can.CanError, OSError) as error:
+            if not self._failing:
+                _log.warning("the CAN bus takes no messages: %s", error)
+            self._failing = True
+        else:
+            self._failing = False
+
+
+def _crc8(body: bytes) -> int:
+    crc = 0xFF
+    for byte in body:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc << 1 ^ 0x1D * (crc >> 7)) & 0xFF
+    return crc ^ 0xFF

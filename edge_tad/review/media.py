@@ -1,0 +1,110 @@
+"""Makes each event's thumbnail, its picture of where the model looked, and its clip."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from edge_tad.arrays import Array
+from edge_tad.errors import VideoError
+from edge_tad.events import INCIDENTS, Event
+from edge_tad.files import written_whole
+from edge_tad.outputs.movie import write_movie
+from edge_tad.outputs.overlay import boxed, jpeg, upright
+from edge_tad.pipeline.pieces import Piece, read_pieces
+from edge_tad.pipeline.scanned import HEAT_SIZE, Look, Scanned
+from edge_tad.video.spans import Span
+
+MEDIA, ANNOTATED = "media", "annotated"
+_BEFORE_S, _AFTER_S = 3.0, 3.0
+_LONGEST_LEAD_S, _LONGEST_S = 2.0, 8.0  # of an event, before its alert and after it
+_WIDTH = 640
+_STEP_S = 1 / 16  # a clip has up to 16 frames a second
+
+
+@dataclass(frozen=True)
+class Moment:
+    event: Event
+    look: Look | None
+
+    @property
+    def span(self) -> Span:
+        event = self.event
+        last_s = min(event.end_s or 0, max(event.alert_s, self.peak_s - _AFTER_S) + _LONGEST_S)
+        return max(event.start_s, event.alert_s - _LONGEST_LEAD_S) - _BEFORE_S, last_s + _AFTER_S
+
+    @property
+    def peak_s(self) -> float:
+        return self.look.time_s if self.look else self.event.alert_s
+
+    @property
+    def files(self) -> dict[str, str]:
+        """From the report's folder. No name of a user's is in them."""
+        stem = f"{MEDIA}/{self.event.id}"
+        return {"thumbnail": f"{stem}.jpg", "looked": f"{stem}-looked.jpg", "clip": f"{stem}.mp4"}
+
+
+def moments_of(scanned: Scanned) -> list[Moment]:
+    return [Moment(event, scanned.looks.get(event.id)) for event in scanned.events if event.type in INCIDENTS]
+
+
+def annotated_name(source: str) -> str:
+    stem = "".join(letter if letter.isalnum() else "_" for letter in Path(source).stem)[:50]
+    return f"{ANNOTATED}/{stem}-{hashlib.sha256(ascii(source).encode()).hexdigest()[:16]}.mp4"
+
+
+def media_of(scanned: Scanned, annotated: bool) -> list[str]:
+    names = [name for moment in moments_of(scanned) for name in moment.files.values()]
+    return names + [annotated_name(scanned.source)] * (annotated and scanned.camera is not None)
+
+
+def illustrate(moments: Sequence[Moment], pieces: Sequence[Piece], out: Path, fps: float, threads: int) -> None:
+    """In one pass over the video. Only the pictures of clips that are under way are held."""
+    waiting = sorted(moments, key=lambda moment: moment.span[1])
+    held: list[tuple[float, Array]] = []
+    for time_s, image in _pictures(pieces, [moment.span for moment in moments], fps, threads):
+        while waiting and waiting[0].span[1] < time_s:
+            _write(waiting.pop(0), held, out, threads)
+            first_s = min((moment.span[0] for moment in waiting), default=time_s)
+            held = [each for each in held if each[0] >= first_s]
+        held.append((time_s, image))
+    for moment in waiting:
+        _write(moment, held, out, threads)
+
+
+def _pictures(
+    pieces: Sequence[Piece], spans: Sequence[Span], fps: float, threads: int
+) -> Iterator[tuple[float, Array]]:
+    due_s = -np.inf
+    for shot in read_pieces(pieces, spans, fps, threads):
+        if (time_s := shot.time_ns / 1e9) >= due_s:
+            due_s = time_s + _STEP_S
+            yield time_s, upright(shot.picture, _WIDTH)
+
+
+def _write(moment: Moment, held: Sequence[tuple[float, Array]], out: Path, threads: int) -> None:
+    first_s, last_s = moment.span
+    if not (pictures := [each for each in held if first_s <= each[0] <= last_s]):
+        raise VideoError(f"no picture can be decoded at {moment.peak_s:.1f} s")
+    peak = min(pictures, key=lambda each: abs(each[0] - moment.peak_s))[1]
+    for kind, image in (("thumbnail", boxed(peak.copy(), moment.event.box_xyxy)), ("looked", _looked(peak, moment))):
+        with written_whole(out / moment.files[kind]) as partial:
+            partial.write_bytes(jpeg(image))
+    write_movie(out / moment.files["clip"], pictures, threads)
+
+
+def _looked(image: Array, moment: Moment) -> Array:
+    """The picture dimmed, and lit where the evidence lay."""
+    if moment.look:
+        heat = np.frombuffer(moment.look.heat, np.uint8).reshape(HEAT_SIZE[::-1])
+    else:
+        heat = np.zeros(HEAT_SIZE[::-1], np.uint8)
+        left, top, right, bottom = np.round(np.multiply(moment.event.box_xyxy or 0, HEAT_SIZE * 2)).astype(int)
+        heat[top : bottom + 1, left : right + 1] = 255
+    large = cv2.resize(cv2.GaussianBlur(heat, (3, 3), 0), image.shape[1::-1])
+    share = large[..., None] / 255 * 0.6
+    lit = (0.5 + share) * (1 - share) * image + share * cv2.applyColorMap(large, cv2.COLORMAP_INFERNO)
+    return lit.clip(0, 255).astype(np.uint8)

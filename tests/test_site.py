@@ -1,0 +1,137 @@
+"""`site.toml`, addresses, the store and the evidence quota."""
+
+import json
+import random
+import sqlite3
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from edge_tad import EdgeTadError
+from edge_tad.live.addresses import Address
+from edge_tad.live.evidence import Evidence
+from edge_tad.live.ring import Ring
+from edge_tad.live.site import EvidenceTable
+from edge_tad.live.site_file import read_site
+from edge_tad.live.store import Store
+
+CAMERA = '[[camera]]\nname = "north"\nsource = "rtsp://127.0.0.1/a"\n'
+
+
+def test_every_fault_in_a_site_is_named_at_once_with_its_fix_and_no_secret(command, tmp_path):
+    (path := tmp_path / "site.toml").write_text(
+        f'{CAMERA}kynd = "fixed"\nwatch = [[10, 20, 300, 400]]\npasword = "hunter2"\n'
+        '[[camera]]\nname = "b"\nsource = "rtsp:/admin:hunter2@host"\n'
+        '[mqtt]\nurl = "mqtt://127.0.0.1"\npassword = "${EDGE_TAD_UNSET}"\ntopic = "a/#"\n'
+        '[webhook]\nurl = "http://127.0.0.1/hunter2"\n[status]\nlisten = "192.0.2.1:80"\n'
+    )
+    ran = command("watch", path)
+    fixes = (
+        "camera[1].kynd: there is no such key: did you mean kind?",
+        "camera[1].watch[1]: a zone is in fractions",
+        "camera[2]: source: it is not a file",
+        "mqtt.password: the environment variable EDGE_TAD_UNSET is not set",
+        "mqtt.topic: a topic may not",
+        "webhook: write it with double brackets",
+        "status: listen reaches beyond this machine, so it needs a token",
+    )
+    assert [fix for fix in fixes if fix not in ran.err] == []
+    assert ran.status == 1 and "hunter2" not in ran.err and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "add a [[camera]] table"),
+        ("name = north", "not TOML"),
+        (CAMERA * 2, "'north' is used twice"),
+        ("".join(CAMERA.replace("north", str(number)) for number in range(65)), "at most 64"),
+        (CAMERA + 'model = "nowhere"', "camera[1]: "),
+        (CAMERA + 'model = "fixed"\nkind = "dashcam"', "take kind out"),
+        (CAMERA + '[can]\ncamera = "south"', "can.camera: give one of 'north'"),
+        (CAMERA + "#" * 1_000_001, "past the limit"),
+        ("a = " + "[" * 50 + "]" * 50, "nested too deep"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_site_that_cannot_run_is_refused(command, tmp_path, text, cause):
+    (tmp_path / "site.toml").write_text(text)
+    ran = command("watch", tmp_path / "site.toml", "--check")
+    assert ran.status == 1 and cause in ran.err
+
+
+def test_a_site_reads_the_same_however_it_was_typed(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECRET", "p@ss%41")
+    clean = CAMERA + 'kind = "fixed"\nusername = "me"\npassword = "${SECRET}"\nverify_tls = false\n'
+    typed = "\ufeff# Main Street\n\n" + clean.replace("camera", "Camera").replace('kind = "fixed"', 'KIND = " Fixed"')
+    sites = []
+    for text in (clean, typed.replace("verify_tls", "verify-tls").replace("\n", "\r\n")):
+        (tmp_path / "site.toml").write_bytes(text.encode())
+        sites.append(read_site(tmp_path / "site.toml"))
+    assert sites[0] == sites[1] and sites[0].out == tmp_path / "edge-tad-watch"
+    assert sites[0].camera[0].address.target == "rtsp://me:p%40ss%2541@127.0.0.1/a"
+
+
+def test_the_example_site_is_in_order(command, monkeypatch):
+    for name in ("CAMERA_PASSWORD", "MQTT_PASSWORD", "WEBHOOK_SECRET"):
+        monkeypatch.setenv(name, "secret")
+    assert command("watch", Path(__file__).parents[1] / "deploy/site.toml", "--check").status == 0
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_password_reaches_the_camera_and_is_never_shown(seed):
+    password = "Q" + "".join(random.Random(seed).choices("@:/#?&= !é1Q", k=8))
+    address = Address.of(f"rtsp://admin:{password}@cam:554/live?channel=1&pwd=Q", Path())
+    parts = urlsplit(address.target)
+    assert (unquote(parts.password), parts.hostname, parts.query) == (password, "cam", "channel=1&pwd=Q")
+    assert address.shown == "rtsp://cam:554/live" and "Q" not in repr(address)
+    assert "Q" not in Address.of("rtsp://cam/user=admin_password=Q_channel=1", Path()).shown
+
+
+def record(number, end_s=0):
+    return {"id": str(number), "end_s": end_s, "alert_s": 0}
+
+
+def test_a_corrected_address_gets_what_the_wrong_one_was_owed_and_a_new_output_starts_now(tmp_path):
+    store = Store(tmp_path, ["wrong"])
+    store.append(record(1)), store.append(record(2))
+    store.cursors["wrong"] = 1
+    store.close()
+    store = Store(tmp_path, ["right"])
+    assert store.after(store.cursors["right"], 0) == (2, record(2))
+    store.close()
+    assert Store(tmp_path, ["right", "new"]).cursors == {"right": 1, "new": 2}
+
+
+def test_a_store_in_format_1_opens_and_one_from_a_newer_release_is_refused(tmp_path):
+    with sqlite3.connect(tmp_path / "events.sqlite") as db:
+        db.executescript(
+            "CREATE TABLE messages (seq INTEGER PRIMARY KEY, body TEXT); CREATE TABLE outputs (name TEXT, seq INTEGER);"
+            "CREATE TABLE events (id TEXT PRIMARY KEY, seq, body, open, impact_frame, last_frame, mark);"
+            "PRAGMA user_version = 1"
+        )
+        db.execute("INSERT INTO events VALUES ('7', 1, ?, 0, 3, 9, 1)", (json.dumps(record(7)),))
+    store = Store(tmp_path, [])
+    assert [(each.record, each.mark) for each in store.marked()] == [(record(7), True)]
+    store.close()
+    db.execute("PRAGMA user_version = 2")
+    with pytest.raises(EdgeTadError, match="newer release"):
+        Store(tmp_path, [])
+
+
+def test_the_quota_takes_the_oldest_unmarked_evidence(tmp_path):
+    store = Store(tmp_path, [])
+    store.append(record("a")), store.mark("a", True)
+    evidence = Evidence(tmp_path, EvidenceTable(quota_mb=0.003), store)
+    for number, name in enumerate("abcde"):
+        assert evidence._keep(f"{number:08}-{name}.mp4", bytes(1000))
+    assert sorted(path.stem[-1] for path in (tmp_path / "evidence").iterdir()) == ["a", "d", "e"]
+    assert not evidence._keep("00000009-f.mp4", bytes(4000)) and "larger than the quota" in evidence.problem
+
+
+def test_the_ring_keeps_its_seconds_and_no_more():
+    ring = Ring(5)
+    for tenth in range(1000):
+        ring.add("h264", tenth * 10**8, b"x", tenth % 20 == 0)
+    assert 50 <= ring._bytes <= 70
