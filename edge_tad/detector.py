@@ -52,7 +52,8 @@ class Detector:
         loader = partial(Loader, bundle, yolo=None if detector is None else Path(detector), threads=threads)
         if backend != "auto":
             return cls._on(loader(named_backend(backend)))
-        for on_gpu in _gpu_backends() if set(bundle.manifest.graphs) != {"head"} else ():
+        # The built-in dashcam detector has a millisecond of work for a GPU, which is not worth building an engine for.
+        for on_gpu in _gpu_backends() if bundle.manifest.scorer != "motion" else ():
             try:
                 return cls._on(loader(on_gpu))
             except ModelError as error:

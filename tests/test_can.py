@@ -2,7 +2,7 @@ from itertools import islice, pairwise, takewhile
 
 import can
 import cantools
-from peers import site_file
+from stage import site_file
 
 from edge_tad import Result
 from edge_tad.outputs.can_bus import DBC, CanOutput, _crc8

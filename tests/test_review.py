@@ -12,11 +12,11 @@ from dataclasses import replace
 import av
 import cv2
 import numpy as np
-import peers
 import psutil
 import pytest
+import stage
 from filming import DRIVE_IMPACT_S, drive, encode, junction
-from peers import Server, until
+from stage import Server, until
 
 from edge_tad.events import Origin
 from edge_tad.pipeline.scanned import Scanned
@@ -175,7 +175,7 @@ def test_a_worker_that_dies_loses_nothing(card, report):
 def test_dask_gives_the_same_events_when_a_worker_is_killed_midway(card, report, closing, tmp_path):
     from distributed import Client
 
-    port, dask = peers.free_port(), (sys.executable, "-m", "dask")
+    port, dask = stage.free_port(), (sys.executable, "-m", "dask")
     local = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
     closing(Server([*dask, "scheduler", "--port", port, *local], port))
     address = f"tcp://127.0.0.1:{port}"
@@ -193,7 +193,7 @@ def test_dask_gives_the_same_events_when_a_worker_is_killed_midway(card, report,
 def test_five_thousand_events_are_paged_and_can_be_searched(browser, closing, tmp_path):
     review = Review(tmp_path, annotated=False)
     for number in range(5000):
-        event = Origin(f"{number}.mp4").event("accident", 4, 5, 6, confidence=0.5 + number / 10_000, risk="low")
+        event = Origin(f"{number}.mp4").event("accident", 4, 5, 6, confidence=0.5 + (number == 4999) / 4, risk="low")
         review.add(Scanned(event.source, [replace(event, label="collision")], "dashcam", 10, 10, 100, bytes(100)))
     page = closing(browser.new_page())
     page.goto(review.write().as_uri())

@@ -1,5 +1,6 @@
 """`watch` against real peers, with a test for each thing that goes wrong with a live source."""
 
+import base64
 import ctypes.util
 import hmac
 import json
@@ -16,10 +17,10 @@ import av
 import cv2
 import httpx
 import numpy as np
-import peers
 import pytest
+import stage
 from filming import DRIVE_IMPACT_S, drive, encode, junction
-from peers import PASSWORD, Receiver, Subscriber, Watch, Web, site_file, until
+from stage import PASSWORD, Receiver, Subscriber, Watch, Web, site_file, until
 
 SHORT_CLIPS = "[evidence]\nbefore_s = 2\nafter_s = 1\n"
 QUICK_TIMEOUT = "from edge_tad.live import connection\nconnection.TIMEOUT_S = 1.5"
@@ -35,7 +36,7 @@ def videos(tmp_path_factory):
 
 @pytest.fixture
 def rtsp(servers, ffmpeg, closing, tmp_path):
-    return f"127.0.0.1:{closing(peers.mediamtx(tmp_path)).port}"
+    return f"127.0.0.1:{closing(stage.mediamtx(tmp_path)).port}"
 
 
 def decoded(path):
@@ -47,14 +48,14 @@ def test_a_crash_over_rtsp_gives_scans_event_on_every_output_with_its_evidence(
     command, videos, rtsp, closing, tmp_path
 ):
     (wanted,) = command("scan", videos["junction"], "--json").records("accident")
-    broker, hook = closing(peers.mosquitto(tmp_path)), closing(Receiver())
+    broker, hook = closing(stage.mosquitto(tmp_path)), closing(Receiver())
     heard, name = closing(Subscriber(broker.port)), "north/+#<gate>"
     outputs = f'[mqtt]\nurl = "mqtt://127.0.0.1:{broker.port}"\n[[webhook]]\nurl = "{hook.url}"\nsecret = "s3"\n'
     watch = closing(
         Watch(tmp_path, site_file(tmp_path, {name: {"source": f"rtsp://{rtsp}/open"}}, outputs + SHORT_CLIPS))
     )
     until(lambda: watch.of("camera_offline"))
-    closing(peers.publisher(videos["junction"], f"rtsp://{rtsp}/open", loop=False))
+    closing(stage.publisher(videos["junction"], f"rtsp://{rtsp}/open", loop=False))
     opened, closed = until(lambda: len(found := watch.of("accident")) == 2 and found)
     assert (opened["end_s"], opened["id"], closed["camera"]) == (None, closed["id"], "fixed")
     assert closed["box_xyxy"] == pytest.approx(wanted["box_xyxy"], abs=0.05)
@@ -93,7 +94,7 @@ def test_a_camera_that_sends_nothing_times_out_is_tried_again_and_delays_no_othe
 
 @pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGSTOP])
 def test_a_stream_that_ends_or_goes_silent_is_offline_and_then_online(videos, rtsp, closing, tmp_path, fault):
-    camera = closing(peers.publisher(videos["calm"], url := f"rtsp://{rtsp}/open"))
+    camera = closing(stage.publisher(videos["calm"], url := f"rtsp://{rtsp}/open"))
     watch = closing(Watch(tmp_path, url, "--camera", "dashcam", before=QUICK_TIMEOUT))
     until(lambda: watch.health() == ["ok"])
     earlier = len(watch.records)
@@ -107,7 +108,7 @@ def test_a_stream_that_ends_or_goes_silent_is_offline_and_then_online(videos, rt
 
 
 def test_a_wrong_password_is_named_and_no_password_shows_anywhere(videos, rtsp, closing, tmp_path):
-    closing(peers.publisher(videos["calm"], f"rtsp://{rtsp}/locked"))
+    closing(stage.publisher(videos["calm"], f"rtsp://{rtsp}/locked"))
     for password, health in ((PASSWORD, "ok"), (f"wrong{PASSWORD}", "offline")):
         watch = closing(Watch(tmp_path, f"rtsp://admin:{password}@{rtsp}/locked", "--camera", "dashcam"))
         until(lambda watch=watch, health=health: watch.health() == [health])
@@ -182,18 +183,18 @@ time.time = lambda: real() - 3600 * next(hours)"""
 
 
 def test_events_wait_out_a_dead_broker_a_dead_webhook_and_a_kill(videos, servers, closing, tmp_path):
-    port, hook = peers.free_port(), closing(Receiver())
+    port, hook = stage.free_port(), closing(Receiver())
     hook.status, outputs = (
         503,
         f'[mqtt]\nurl = "mqtt://127.0.0.1:{port}"\n[[webhook]]\nurl = "{hook.url}"\nsecret = "s"\n',
     )
-    cameras = {"gone": f"rtsp://127.0.0.1:{peers.free_port()}/", "crash": videos["crash"]}
+    cameras = {"gone": f"rtsp://127.0.0.1:{stage.free_port()}/", "crash": videos["crash"]}
     killed = closing(Watch(tmp_path, site_file(tmp_path, cameras, outputs)))
     until(lambda: killed.of("accident"))
     assert "it answered 503" in str(killed.get("healthz").json())
     killed.close()
 
-    closing(peers.mosquitto(tmp_path, port=port))
+    closing(stage.mosquitto(tmp_path, port=port))
     heard, hook.status = closing(Subscriber(port)), 200
     again = closing(Watch(tmp_path, site_file(tmp_path, {"crash": videos["calm"]}, outputs)))
     until(lambda: len(heard.events()) >= 4 <= len(hook.events()))
@@ -209,7 +210,7 @@ def test_mqtt_over_tls_needs_a_certificate_that_is_trusted(videos, servers, clos
     subject = "-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"
     openssl = "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "key.pem", "-out", "cert.pem"
     subprocess.run([*openssl, *subject], cwd=tmp_path, check=True, capture_output=True)
-    broker = closing(peers.mosquitto(tmp_path, "certfile cert.pem\nkeyfile key.pem\n"))
+    broker = closing(stage.mosquitto(tmp_path, "certfile cert.pem\nkeyfile key.pem\n"))
     heard, mqtt = (
         closing(Subscriber(broker.port, tmp_path / "cert.pem")),
         f'[mqtt]\nurl = "mqtts://127.0.0.1:{broker.port}"\n',
@@ -277,6 +278,9 @@ def test_a_signal_closes_open_events_and_clips_and_systemd_is_told(videos, closi
 
 
 def mjpeg(handler):
+    if handler.headers["Authorization"] != f"Basic {base64.b64encode(b'me:a@b:c/d#e').decode()}":
+        handler.send_response(401), handler.send_header("WWW-Authenticate", 'Basic realm="a"'), handler.end_headers()
+        return
     (
         handler.send_response(200),
         handler.send_header("Content-Type", "multipart/x-mixed-replace;boundary=b"),
@@ -294,7 +298,7 @@ def mjpeg(handler):
 @pytest.mark.parametrize("kind", ["mjpeg", "hls", "gstreamer"])
 def test_each_kind_of_source_finds_the_crash_and_keeps_a_clip(videos, ffmpeg, closing, tmp_path, kind):
     if kind == "mjpeg":
-        source = closing(Web(mjpeg)).url
+        source = closing(Web(mjpeg)).url.replace("//", "//me:a@b:c/d#e@")
     elif kind == "hls":
         subprocess.run(
             ["ffmpeg", "-v", "error", "-i", videos["crash"], "-c", "copy", tmp_path / "live.m3u8"], check=True

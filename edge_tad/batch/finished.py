@@ -1,6 +1,7 @@
 """Keeps each finished job's result, so that a scan which was killed does none of them again."""
 
 import json
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from edge_tad.pipeline.scanned import Scanned
 class Finished:
     def __init__(self, folder: Path) -> None:
         self._folder, self._used = folder, set[str]()
+        self._lock, self._wanted = threading.Lock(), True  # a result can come in on a pool's thread after the end
 
     def get(self, job: Job) -> Scanned | None:
         self._used.add(job.key)
@@ -24,13 +26,16 @@ class Finished:
 
     def put(self, job: Job, scanned: Scanned) -> None:
         """A file that could not be read is tried again next time, as the card may only have come loose."""
-        if not any(event.type == "error" for event in scanned.events):
+        with self._lock:
+            if not self._wanted or any(event.type == "error" for event in scanned.events):
+                return
             with suppress(OSError), written_whole(self._folder / job.key) as partial:  # it would only be done twice
                 partial.write_text(json.dumps(msgspec.to_builtins(scanned)))
 
     def tidy(self, keep: bool) -> None:
         """After a whole scan. With `keep`, what it used stays for the next."""
-        with suppress(OSError):
+        with self._lock, suppress(OSError):
+            self._wanted = keep
             for path in self._folder.iterdir():
                 if not (keep and path.name in self._used):
                     path.unlink()

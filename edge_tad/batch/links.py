@@ -10,6 +10,8 @@ from edge_tad.video.cuts import THUMBNAIL_SIZE
 # Unlikeness is one minus the correlation of two thumbnails.
 _SURELY_SAME, _SURELY_OTHER = 0.03, 0.35
 _ABRUPT = 3.0  # times the change between the samples on either side; a crash makes all of them large
+_VIOLENT = 1.5  # times the change between the later file's first samples, however large that is
+_SAME_PLACE, _GAP_S = 0.25, 1.0  # some recorders lose a second between files
 _OVERLAP = 0.3  # of the unlikeness to the last sample, for an earlier one to be where the next file begins
 
 
@@ -23,10 +25,10 @@ def link(earlier: Scanned, later: Scanned) -> tuple[float, float] | None:
     if unlike[best] < min(_SURELY_SAME, _OVERLAP * unlike[-1]):
         return unlike[best], before.last[best][0]
     runs = [thumbnail for _, thumbnail in before.last[-3:]], after.first
-    usual = max((_unlikeness(*pair) for run in runs for pair in pairwise(run)), default=0)
-    return (
-        (unlike[-1], earlier.length_s) if unlike[-1] < np.clip(_ABRUPT * usual, _SURELY_SAME, _SURELY_OTHER) else None
-    )
+    ending, opening = (max((_unlikeness(*pair) for pair in pairwise(run)), default=0) for run in runs)
+    if unlike[-1] < max(np.clip(_ABRUPT * max(ending, opening), _SURELY_SAME, _SURELY_OTHER), _VIOLENT * opening):
+        return unlike[-1], earlier.length_s
+    return (unlike[-1], earlier.length_s + _GAP_S) if unlike[-1] < _SAME_PLACE else None
 
 
 def _unlikeness(first: bytes, second: bytes) -> float:

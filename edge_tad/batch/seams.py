@@ -13,7 +13,7 @@ from edge_tad.pipeline.scan import play, take_notes
 from edge_tad.pipeline.scanned import NOT_JUDGED, Look, Scanned
 from edge_tad.video.sampling import PERIOD_S
 
-_LEAD_S, _FOLLOW_S = 4.0, 3.0  # for the scorer to settle before the seam; until the later file's own has settled
+_LEAD_S, _FOLLOW_S = 4.0, 4.0  # for the scorer to settle before the seam; until the later file's own has settled
 
 
 def scan_seam(earlier: Piece, later: Piece, models: Models, fps: float) -> Scanned:

@@ -1,6 +1,7 @@
 """Draws the junction and its cars as a camera on a pole would see them."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import cv2
 import numpy as np
@@ -9,21 +10,34 @@ from edge_tad.arrays import Array
 from edge_tad.demo.traffic import Car
 
 WIDTH, HEIGHT = 768, 432
-_EYE, _FOCAL = np.array([-15.0, -24.0, 13.0]), 760.0
-_AHEAD = -_EYE / np.linalg.norm(_EYE)
-_RIGHT = np.cross(_AHEAD, [0, 0, 1]) / np.linalg.norm(np.cross(_AHEAD, [0, 0, 1]))
-_LENS = np.array([[_FOCAL, 0, WIDTH / 2], [0, _FOCAL, HEIGHT / 2], [0, 0, 1]]) @ [
-    _RIGHT,
-    np.cross(_AHEAD, _RIGHT),
-    _AHEAD,
-]
 _SUN = np.array([-0.3, -0.4, 0.87])
 _MAP_METRES, _MAP_SCALE = 110, 8  # from the middle to each edge, and pixels a metre
 _GLASS, _TYRE, _SHADOW = (48, 42, 36), (22, 22, 22), (42, 42, 42)
 _SUBPIXEL_BITS = 4
 
 
-def draw_street() -> Array:
+class Lens:
+    """A camera at `eye` that looks at a point on the ground. The default is the demo's."""
+
+    def __init__(
+        self,
+        eye: Sequence[float] = (-15, -24, 13),
+        target: Sequence[float] = (0, 0),
+        focal: float = 760,
+        size: tuple[int, int] = (WIDTH, HEIGHT),
+    ) -> None:
+        self.eye, self.size = np.array(eye, float), size
+        self.ahead = (towards := [*target, 0] - self.eye) / np.linalg.norm(towards)
+        right = (across := np.cross(self.ahead, [0, 0, 1])) / np.linalg.norm(across)
+        inner = np.array([[focal, 0, size[0] / 2], [0, focal, size[1] / 2], [0, 0, 1]])
+        self.matrix = inner @ [right, np.cross(self.ahead, right), self.ahead]
+
+
+DEMO_LENS = Lens()
+
+
+@cache
+def _ground() -> Array:
     side = 2 * _MAP_METRES * _MAP_SCALE
     ground = np.full((side, side, 3), (78, 112, 92), np.uint8)
 
@@ -41,35 +55,36 @@ def draw_street() -> Array:
             paint(way * 6, stripe, way * 8, stripe + 0.4, 200)
     random = np.random.default_rng(0)
     wear = sum(cv2.resize(random.normal(0, 4, (cells, cells)), (side, side)) for cells in (60, 240, 700))
-    ground = np.clip(ground + np.asarray(wear)[..., None], 0, 255).astype(np.uint8)
+    return np.clip(ground + np.asarray(wear)[..., None], 0, 255).astype(np.uint8)
+
+
+def draw_street(lens: Lens = DEMO_LENS) -> Array:
     to_metres = np.array([[1 / _MAP_SCALE, 0, -_MAP_METRES], [0, 1 / _MAP_SCALE, -_MAP_METRES], [0, 0, 1]])
-    view = _LENS @ np.column_stack([[1, 0, 0], [0, 1, 0], -_EYE]) @ to_metres
+    view = lens.matrix @ np.column_stack([[1, 0, 0], [0, 1, 0], -lens.eye]) @ to_metres
     large = cv2.warpPerspective(
-        ground, np.diag([2, 2, 1]) @ view, (2 * WIDTH, 2 * HEIGHT), None, 1, cv2.BORDER_REPLICATE
+        _ground(), np.diag([2, 2, 1]) @ view, (2 * lens.size[0], 2 * lens.size[1]), None, 1, cv2.BORDER_REPLICATE
     )
-    return cv2.resize(large, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA)
+    return cv2.resize(large, lens.size, interpolation=cv2.INTER_AREA)
 
 
-def draw_cars(street: Array, cars: Sequence[Car]) -> Array:
+def draw_cars(street: Array, cars: Sequence[Car], lens: Lens = DEMO_LENS) -> Array:
     image = street.copy()
-    in_front = [car for car in cars if (np.array([car.x, car.y, 0]) - _EYE) @ _AHEAD > 8]
-    for car in sorted(in_front, key=lambda car: -np.hypot(car.x - _EYE[0], car.y - _EYE[1])):
-        _draw_car(image, car)
+    in_front = [car for car in cars if (np.array([car.x, car.y, 0]) - lens.eye) @ lens.ahead > 8]
+    for car in sorted(in_front, key=lambda car: -np.hypot(car.x - lens.eye[0], car.y - lens.eye[1])):
+        _draw_car(image, car, lens)
     return image
 
 
-def _draw_car(image: Array, car: Car) -> None:
+def _draw_car(image: Array, car: Car, lens: Lens) -> None:
     cos, sin = np.cos(car.heading), np.sin(car.heading)
     turn = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
-    for corners, colour in _CAR:
-        points = corners @ turn + [car.x, car.y, 0]
-        normal = np.cross(points[1] - points[0], points[2] - points[1])
-        if normal @ (_EYE - points[0]) > 0:
-            light = 0.72 + 0.33 * (normal @ _SUN) / np.linalg.norm(normal)
-            seen = (points - _EYE) @ _LENS.T
-            outline = (seen[:, :2] / seen[:, 2:] * 2**_SUBPIXEL_BITS).round().astype(np.int32)
-            shade = np.multiply(colour or car.colour, light).tolist()
-            cv2.fillConvexPoly(image, outline, shade, cv2.LINE_AA, _SUBPIXEL_BITS)
+    points, normals = _CORNERS @ turn + [car.x, car.y, 0] - lens.eye, _NORMALS @ turn
+    seen = points @ lens.matrix.T
+    outlines = (seen[:, :2] / seen[:, 2:] * 2**_SUBPIXEL_BITS).round().astype(np.int32)
+    lights = (0.72 + 0.33 * normals @ _SUN).tolist()
+    for face in np.flatnonzero((normals * points[_STARTS[:-1]]).sum(axis=1) < 0).tolist():
+        shade = [lights[face] * part for part in _CAR[face][1] or car.colour]
+        cv2.fillConvexPoly(image, outlines[_STARTS[face] : _STARTS[face + 1]], shade, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
 def _ring(back: float, front: float, half_width: float, height: float) -> Array:
@@ -112,3 +127,6 @@ def _car_faces() -> list[tuple[Array, tuple[int, int, int] | None]]:
 
 
 _CAR = _car_faces()
+_CORNERS, _STARTS = np.concatenate([face for face, _ in _CAR]), np.cumsum([0, *(len(face) for face, _ in _CAR)])
+_NORMALS = np.array([np.cross(face[1] - face[0], face[2] - face[1]) for face, _ in _CAR])
+_NORMALS /= np.linalg.norm(_NORMALS, axis=1, keepdims=True)

@@ -24,6 +24,7 @@ _NEAR = 3.5  # sizes: two lanes to the side, or the next in a queue
 _SAME_WAY = 0.8  # a cosine
 _GONE, _HIDDEN_S = 0.6, 3.0  # unlikeness to how it looked, and for how long a passing lorry may cause that
 _LOOK_S = 0.5
+_SIGHTED = 0.5  # a track that slipped off a vehicle stands on the bare road, and its look never changes either
 _WAIT_S, _HABIT = 3.0, 2  # so many waits of this length near a place make it one where vehicles wait
 _MOST_STANDING, _MOST_WAITS = 48, 256
 
@@ -37,6 +38,7 @@ class _Standing:
     seen_s: float
     look: tuple[Array, Array]  # a frame that shows it, and that frame's offset
     passing: set[int] = field(default_factory=set)
+    sighted: float = 0.0  # a running share of the looks in which the detector saw a vehicle there
     reported: bool = False
 
 
@@ -89,7 +91,9 @@ class Stopped:
             box = box + np.tile(traffic.offset - was, 2)
             if (change := unlikeness(traffic.levels, box[None], [(then, was - traffic.offset)])[0, 0]) < _GONE:
                 vehicle.seen_s = time_s
-            if change < _GONE / 4 and (overlaps(box[None], traffic.boxes_xyxy) > 0.5).any():  # it follows the light
+            sighted = (overlaps(box[None], traffic.boxes_xyxy[speeds < _DRIVING / 2]) > 0.5).any()
+            vehicle.sighted += 0.1 * (sighted - vehicle.sighted)
+            if sighted and change < _GONE / 4:  # it follows the light
                 vehicle.box_xyxy, vehicle.look = box, (traffic.levels, traffic.offset)
         gone = [vehicle for vehicle in self._standing if time_s - vehicle.seen_s > _HIDDEN_S]
         self._waits += [each.box_xyxy for each in gone if each.seen_s - each.since_s > _WAIT_S and not each.reported]
@@ -104,7 +108,9 @@ class Stopped:
         in_a_queue = _near(box, others, _NEAR).sum() > 1  # one other may have stopped to help, or been hit
         habitual = _near(box, np.array(self._waits).reshape(-1, 4), _NEAR / 2).sum() >= _HABIT
         passed, long = len(vehicle.passing) >= _LEAST_PASSING, time_s - vehicle.since_s >= _ALONE_S
-        return not in_a_queue and bool((passed and long) if habitual else (passed or long))
+        return (
+            vehicle.sighted > _SIGHTED and not in_a_queue and bool((passed and long) if habitual else (passed or long))
+        )
 
 
 def _near(box_xyxy: Array, others_xyxy: Array, reach: float) -> Array:

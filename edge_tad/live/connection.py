@@ -46,11 +46,15 @@ def arrivals(
     address: Address, verify_tls: bool, ring: Ring, start_ns: Callable[[], int], stop: threading.Event
 ) -> Iterator[Arrival]:
     """Ends when the stream does, or raises VideoError. PyAV's own messages hold the password, so none gets out."""
+    heard_s = monotonic()
     try:
         with ExitStack() as stack:
-            yield from _read(stack.enter_context(_opened(address, verify_tls, stack)), ring, start_ns(), stop)
+            for arrival in _read(stack.enter_context(_opened(address, verify_tls, stack)), ring, start_ns(), stop):
+                heard_s = arrival.arrived_s
+                yield arrival
     except av.FFmpegError as error:
-        known = _CAUSES.get(type(error))
+        # RTSP reports its own time-out as bad data.
+        known = _CAUSES.get(av.ExitError if monotonic() - heard_s >= TIMEOUT_S else type(error))
         if error.errno == errno.EIO and address.target.startswith(("https", "rtsps")) and verify_tls:
             known = "TLS failed: for a camera with its own certificate, set verify_tls = false"
         raise VideoError(known or (error.strerror or "it failed").lower()) from None

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 
-class DashcamHead(nn.Module):
-    """Logistic regression. With a few dozen crashes to learn from, trees and hidden layers did no better."""
+class Linear(nn.Module):
+    """Logistic regression."""
 
     mean: Tensor
     spread: Tensor
@@ -21,6 +21,36 @@ class DashcamHead(nn.Module):
     def forward(self, trends: Tensor) -> Tensor:
         logits: Tensor = self.linear((trends - self.mean) / self.spread)
         return logits
+
+
+class Forest(nn.Module):
+    """Decision trees as look-ups, which every back end has. A leaf leads to itself."""
+
+    def __init__(
+        self, depth: int, roots: Tensor, cues: Tensor, levels: Tensor, children: Tensor, chances: Tensor
+    ) -> None:
+        """All but `roots` have a row for each node of every tree."""
+        super().__init__()
+        self.roots, self.cues, self.levels, self.onward = roots, cues, levels, children.flatten()
+        self.chances, self.depth = chances, depth
+
+    def forward(self, trends: Tensor) -> Tensor:
+        nodes = self.roots + torch.zeros_like(trends[:, :1], dtype=torch.long)
+        for _ in range(self.depth):
+            nodes = self.onward[2 * nodes + (trends.gather(1, self.cues[nodes]) > self.levels[nodes]).long()]
+        chance = self.chances[nodes].mean(dim=1, keepdim=True).clamp(0.01, 0.99)
+        return torch.log(chance / (1 - chance))
+
+
+class DashcamHead(nn.Module):
+    """The trees ask for several cues at once, and the line carries on past what they saw. Either alone does worse."""
+
+    def __init__(self, line: Linear, forest: Forest) -> None:
+        super().__init__()
+        self.line, self.forest = line, forest
+
+    def forward(self, trends: Tensor) -> Tensor:
+        return (self.line(trends) + self.forest(trends)) / 2
 
 
 class FixedHead(nn.Module):

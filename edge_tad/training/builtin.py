@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Annotated, TypeVar
 
 import numpy as np
+import onnx
 import torch
 import typer
 
 from edge_tad.arrays import Array
 from edge_tad.backends.choice import cpu_backend
 from edge_tad.bundle.manifest import FORMAT_VERSION, Calibration, Camera, Manifest, Preprocessing, Provenance
-from edge_tad.bundle.reading import BUILT_IN
+from edge_tad.bundle.reading import BUILT_IN, Bundle
 from edge_tad.bundle.writing import NewGraph, write_bundle
 from edge_tad.demo.video import demo_frames
 from edge_tad.evaluation.datasets import read_clips
@@ -25,13 +26,14 @@ from edge_tad.evaluation.traces import fingerprint
 from edge_tad.export.graphs import Narrowing, narrowed, to_onnx
 from edge_tad.export.parts import in_torch
 from edge_tad.road_users.small import Backdrop, SmallFinder
-from edge_tad.scorers.dashcam.trends import NAMES, Trends
-from edge_tad.scorers.fixed.cues import RANGES, FixedCues
+from edge_tad.scorers.dashcam.nearness import planes_of
+from edge_tad.scorers.dashcam.trends import Trends, names
+from edge_tad.scorers.fixed.cues import RANGES, FixedCues, Suspects
 from edge_tad.stopwatch import Stopwatch
 from edge_tad.training import dashcam_head, fixed_head
 from edge_tad.training.labelled_frames import label_clips
 from edge_tad.training.levels import Scored, folds, levels
-from edge_tad.training.replays import Replay, Stepper, replays
+from edge_tad.training.replays import Replay, Stepper, replays, simulated_replay
 from edge_tad.training.road_users import train_road_users
 from edge_tad.training.split import split, thinned
 from edge_tad.video.canvas import HEIGHT, WIDTH
@@ -40,6 +42,8 @@ from edge_tad.video.picture import ArrayPicture
 
 T = TypeVar("T")
 _FOLDS = 5
+_CURVE = (2, 4, 8, 12, 30, 60)
+_JUNCTIONS = 360
 _TAKES = {"dashcam": 8, "fixed": 6}
 _INT8_TOLERANCE = 0.05  # against PyTorch; both back ends land near 0.03
 _log = logging.getLogger(__name__)
@@ -55,19 +59,43 @@ def make(
 ) -> None:
     """Fits on two thirds of the scenes. `edge-tad eval` then reports on the rest."""
     fitting = split([clip for manifest in manifests for clip in read_clips(manifest)])[0]
-    if only != "fixed":
-        clips = [clip for clip in fitting if clip.camera == "dashcam"]
-        found = _replayed(clips, lambda: Trends().step)
-        head, calibration = _head(found, dashcam_head.fit, dashcam_head.strengths, len(NAMES))
-        write_bundle(out / "dashcam", _manifest("dashcam", "motion", NAMES, calibration, clips), {"head": head})
     if only != "dashcam":
         road_users = _road_users(thinned(fitting), yolox, work, steps)
-        runner = cpu_backend().load(road_users.onnx, threads=1)
-        clips = [clip for clip in fitting if clip.camera == "fixed"]
-        suspects = _replayed(clips, lambda: FixedCues(SmallFinder(runner), Stopwatch()).step)
-        head, calibration = _head(suspects, fixed_head.fit, fixed_head.strengths, len(RANGES))
-        manifest = _manifest("fixed", "tracks", tuple(RANGES), calibration, fitting)
-        write_bundle(out / "fixed", manifest, {"road_users": road_users, "head": head})
+        write_fixed(_fixed_replays(fitting, road_users), road_users, fitting, out)
+    if only != "fixed":
+        road_users = _halved(Bundle(out / "fixed"))
+        runner, cues = cpu_backend().load(road_users.onnx, threads=1), names(road_users=True)
+        found = _replayed([clip for clip in fitting if clip.camera == "dashcam"], lambda: Trends(runner).step)
+        head, calibration = _head(found, dashcam_head.fit, dashcam_head.strengths, len(cues))
+        manifest = _manifest("dashcam", "motion", cues, calibration, fitting)
+        write_bundle(out / "dashcam", manifest, {"road_users": road_users, "head": head})
+
+
+def _fixed_replays(clips: Sequence[Clip], road_users: NewGraph) -> list[Replay[Suspects]]:
+    runner = cpu_backend().load(road_users.onnx, threads=1)
+
+    def new_stepper() -> Stepper[Suspects]:
+        return FixedCues(SmallFinder(runner), Stopwatch()).step
+
+    filmed = _replayed([clip for clip in clips if clip.camera == "fixed"], new_stepper)
+    return filmed + [simulated_replay(seed, new_stepper) for seed in range(_JUNCTIONS)]
+
+
+def write_fixed(found: Sequence[Replay[Suspects]], road_users: NewGraph, clips: Sequence[Clip], out: Path) -> None:
+    head, calibration = _head(found, fixed_head.fit, fixed_head.strengths, len(RANGES))
+    manifest = _manifest("fixed", "tracks", tuple(RANGES), calibration, clips)
+    write_bundle(out / "fixed", manifest, {"road_users": road_users, "head": head})
+
+
+def _halved(fixed: Bundle) -> NewGraph:
+    """The fixed camera's road-user network, for pictures of half the size."""
+    model = onnx.load_from_string(fixed.verified(fixed.manifest.graphs["road_users"].onnx))
+    model.graph.ClearField("value_info")
+    for port in (*model.graph.input, *model.graph.output):
+        for side in port.type.tensor_type.shape.dim[2:]:
+            side.dim_value //= 2
+    graph, drawn = model.SerializeToString(), planes_of(fixed.reference("road_users")[0][0][0, 0])
+    return NewGraph(graph, [drawn], cpu_backend().load(graph).run(drawn), _INT8_TOLERANCE, "int8")
 
 
 def _road_users(clips: Sequence[Clip], yolox: Path, work: Path, steps: int) -> NewGraph:
@@ -99,16 +127,19 @@ def _head(
     strengths: Callable[[Replay[T], Callable[[Array], Array]], Array],
     cues: int,
 ) -> tuple[NewGraph, Calibration]:
-    """Fitted on all of `found`, with levels from a cross-validation by scene."""
+    """Fitted on all of `found`, with levels from a cross-validation by scene on what was really filmed."""
     crashed = {replay.scene for replay in found if replay.crash}
     fold_of = folds({replay.scene: replay.scene in crashed for replay in found}, _FOLDS)
     scored = []
     for fold in range(_FOLDS):
         weigh = partial(_weigh, fit([replay for replay in found if fold_of[replay.scene] != fold]))
-        unseen = (replay for replay in found if fold_of[replay.scene] == fold)
+        unseen = (
+            replay for replay in found if fold_of[replay.scene] == fold and not (replay.upset or replay.simulated)
+        )
         scored += [Scored(r.times_s, strengths(r, weigh), r.normal, r.crash) for r in unseen]
     calibration, recall = levels(scored)
     _log.info("cross-validated recall %.2f at %s", recall, calibration)
+    _log.info("by false alarms an hour: %s", {rate: round(levels(scored, rate)[1], 2) for rate in _CURVE})
     head, example = fit(found), np.random.default_rng(0).random((4, cues), np.float32)
     return NewGraph(to_onnx(head, [example]), [example], in_torch(head, [example]), 1e-4), calibration
 

@@ -20,17 +20,21 @@ from edge_tad.training.replays import Replay
 
 _CRASH_S = 2.8  # after the impact; by then most vehicles are at rest
 _HIDDEN = 0.05  # the chance that no track shows a crash at all
-_EVENNESS, _DECAY = 0.006, 0.001  # pull the weights together, and towards 0
+_SIMULATED_WEIGHT = 0.2  # more of it costs real crashes
+_EVENNESS, _DECAY = 0.002, 0.001  # pull the weights together, and towards 0
 _STEPS, _RATE, _SHARPNESS = 200, 0.08, 2.0
 
 
 def fit(replays: Sequence[Replay[Suspects]]) -> FixedHead:
-    clips = Counter(replay.scene for replay in replays if replay.crash)
-    bags = [(bag, crash, replay.scene) for replay in replays for bag, crash in _bags(replay) if len(bag)]
+    clips = Counter(replay.scene for replay in replays if replay.crash and not replay.simulated)
+    bags = [(bag, crash, replay) for replay in replays for bag, crash in _bags(replay) if len(bag)]
     runs = torch.tensor(np.concatenate([bag for bag, _, _ in bags]))
     owners = torch.tensor(np.repeat(np.arange(len(bags)), [len(bag) for bag, _, _ in bags]))
     crashes = torch.tensor([crash for _, crash, _ in bags])
-    weights = torch.tensor([(min(clips.values()) / clips[scene]) ** 0.5 if crash else 1 for _, crash, scene in bags])
+    evened = {scene: (min(clips.values()) / count) ** 0.5 for scene, count in clips.items()}
+    weights = torch.tensor(
+        [_SIMULATED_WEIGHT if r.simulated else evened[r.scene] if crash else 1 for _, crash, r in bags]
+    )
     head = FixedHead(torch.tensor([-1.0 if cue in AGAINST else 1.0 for cue in RANGES]))
     optimiser = torch.optim.Adam(head.parameters(), _RATE)
     for _ in range(_STEPS):

@@ -12,7 +12,7 @@ from edge_tad.bundle.manifest import Calibration
 from edge_tad.evaluation.cases import Crash, in_time
 from edge_tad.video.sampling import PERIOD_S
 
-FALSE_ALARMS_PER_HOUR = 4.0
+FALSE_ALARMS_PER_HOUR = 2.0
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,18 @@ def folds(scenes: dict[str, bool], count: int) -> dict[str, int]:
     return {scene: index % count for index, scene in enumerate(order)}
 
 
-def levels(scored: Sequence[Scored]) -> tuple[Calibration, float]:
+def levels(scored: Sequence[Scored], per_hour: float = FALSE_ALARMS_PER_HOUR) -> tuple[Calibration, float]:
     """The calibration, and the share of the crashes that reach its threshold."""
     normal = [(run.times_s[run.normal], run.strengths[run.normal]) for run in scored]
     quiet = np.concatenate([strengths for _, strengths in normal])
     hours = len(quiet) * PERIOD_S / 3600
-    typical, low = float(np.median(quiet)), threshold_for(normal, FALSE_ALARMS_PER_HOUR * hours)
+    typical, low = float(np.median(quiet)), threshold_for(normal, per_hour * hours)
     peaks = np.array([r.strengths[in_time(r.times_s, r.crash)].max(initial=typical) for r in scored if r.crash])
     step = max(low - typical, 1e-3) / 20
     medium, high = np.quantile(np.append(peaks[peaks >= low], low), [0.25, 0.55]).tolist()
     medium = max(medium, low + step)
     method = (
-        f"low gives {FALSE_ALARMS_PER_HOUR:g} false alarms an hour on {hours * 60:.0f} minutes of unseen scenes; "
+        f"low gives {per_hour:g} false alarms an hour on {hours * 60:.0f} minutes of unseen scenes; "
         "of the crashes caught there, 75 % reach medium and 45 % reach high"
     )
     calibration = Calibration(min(typical, low - step), low, medium, max(high, medium + step), method)

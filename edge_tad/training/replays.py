@@ -1,6 +1,6 @@
 """Runs a scorer's cues over altered takes of labelled clips, for a head to learn from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Generic, TypeVar
 
@@ -10,10 +10,13 @@ from edge_tad.arrays import Array
 from edge_tad.evaluation.cases import Crash, before_any_crash
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.evaluation.traces import fingerprint
+from edge_tad.training.junctions import made_up
+from edge_tad.training.simulated import filmed
 from edge_tad.training.takes import Footage, Take
 from edge_tad.training.upsets import UPSETS, recurring
 from edge_tad.video.file import VideoFile
 from edge_tad.video.frame import Frame
+from edge_tad.video.recording import Shot
 from edge_tad.video.usable import usable_frames
 
 T = TypeVar("T")
@@ -28,6 +31,7 @@ class Replay(Generic[T]):
     times_s: Array
     cues: list[T]  # one for each time
     upset: str | None = None
+    simulated: bool = False
 
     @property
     def normal(self) -> Array:
@@ -47,14 +51,27 @@ def replays(clip: Clip, takes: int, new_stepper: Callable[[], Stepper[T]]) -> It
     may_reverse = clip.camera == "fixed" and crash is None
     for index, upset in enumerate([None] * takes + ([] if crash else list(UPSETS))):
         take = footage.fit(Take.drawn(random, may_reverse)) if index else Take()
-        step, times_s, found = new_stepper(), [], []
-        for frame, restart in usable_frames(
-            footage.replay(take, recurring(upset, random) if upset else None), clip.camera
-        ):
-            step = new_stepper() if restart else step
-            if (cues := step(frame)) is not None:
-                times_s.append(frame.time_s)
-                found.append(cues)
-        timed = Crash(*map(take.time_of, astuple(crash))) if crash else None
+        shots = footage.replay(take, recurring(upset, random) if upset else None)
+        times_s, found = _stepped(shots, clip.camera, new_stepper)
         if found:
-            yield Replay(clip.scene, timed, np.array(times_s), found, upset)
+            yield Replay(
+                clip.scene, Crash(*map(take.time_of, astuple(crash))) if crash else None, times_s, found, upset
+            )
+
+
+def simulated_replay(seed: int, new_stepper: Callable[[], Stepper[T]]) -> Replay[T]:
+    """One in three holds a crash."""
+    random = np.random.default_rng(seed)
+    drives, impact_s = made_up(random, crash=seed % 3 == 0)
+    crash = None if impact_s is None else Crash(impact_s, impact_s, impact_s)
+    return Replay(f"simulated {seed}", crash, *_stepped(filmed(drives, random), "fixed", new_stepper), simulated=True)
+
+
+def _stepped(shots: Iterable[Shot], camera: str, new_stepper: Callable[[], Stepper[T]]) -> tuple[Array, list[T]]:
+    step, times_s, found = new_stepper(), [], []
+    for frame, restart in usable_frames(shots, camera):
+        step = new_stepper() if restart else step
+        if (cues := step(frame)) is not None:
+            times_s.append(frame.time_s)
+            found.append(cues)
+    return np.array(times_s), found

@@ -36,10 +36,13 @@ FLOORS = {
     "local_jolt": 0.3,
     "local_stray": 0.3,
     "detail_shift": 0.05,
+    "intruded_area": 0.005,
+    "hidden_area": 0.005,
 }
 _FLOORS = np.array(list(FLOORS.values()))
 _AHEAD = np.exp(-((X / 0.55) ** 2) - ((Y - 0.1) / 0.4) ** 2)  # where the vehicle is going
 _NEAR = np.exp(-((X / 1.1) ** 2) - ((Y - 0.15) / 0.4) ** 2)  # and what passes the bonnet's corners
+_INTRUDED = (12, 30)  # grey levels, in a cell that something came into and in one that it hides
 _TIMING = (0.6, 1.67)  # what repeated frames and rounded timestamps can do to the length of a step
 
 
@@ -47,6 +50,10 @@ class DashcamCues:
     def __init__(self) -> None:
         self._meter = MotionMeter()
         self._last: Motion | None = None
+
+    def heat(self) -> Array:
+        """The change that the flow does not explain, in each cell of the last frame."""
+        return self._last.intrusion.reshape(CELLS[::-1]) if self._last else np.zeros(CELLS[::-1])
 
     def step(self, frame: Frame) -> Array | None:
         """float32, in the order of FLOORS. None for the first two frames."""
@@ -94,6 +101,7 @@ def _cues(motion: Motion, last: Motion) -> Array:
             _peak(stray_jolt, _NEAR),
             _peak(stray, _NEAR),
             _peak(np.abs(np.log((motion.detail + 1) / (last.detail + 1))), _NEAR),
+            *(np.mean(motion.intrusion > levels) for levels in _INTRUDED),
         ]
     )
 

@@ -2,8 +2,9 @@
 
 from functools import partial
 
+from edge_tad.backends.contract import Runner
 from edge_tad.scorers.contract import Evidence, ScorerFactory, Setting
-from edge_tad.scorers.dashcam.trends import NAMES, Trends
+from edge_tad.scorers.dashcam.trends import Trends, names
 from edge_tad.scorers.head import Head
 from edge_tad.scorers.loading import Loader
 from edge_tad.video.frame import Frame
@@ -14,7 +15,8 @@ _LAG_S = 0.5  # of the cues' running means and the smoothing together
 
 
 def load(loader: Loader) -> ScorerFactory:
-    return partial(DashcamScorer, Head(loader, NAMES))
+    road_users = loader.graph("road_users", threads=1) if "road_users" in loader.bundle.manifest.graphs else None
+    return partial(DashcamScorer, Head(loader, names(road_users is not None)), road_users)
 
 
 def smoothed(last: float, logit: float) -> float:
@@ -22,9 +24,9 @@ def smoothed(last: float, logit: float) -> float:
 
 
 class DashcamScorer:
-    def __init__(self, head: Head, setting: Setting) -> None:
+    def __init__(self, head: Head, road_users: Runner | None, setting: Setting) -> None:
         self._head, self._stopwatch = head, setting.stopwatch
-        self._trends, self._strength = Trends(), CALM
+        self._trends, self._strength = Trends(road_users), CALM
 
     def step(self, frame: Frame) -> Evidence | None:
         trends = self._trends.step(frame)
@@ -33,4 +35,4 @@ class DashcamScorer:
             return None
         self._strength = smoothed(self._strength, float(self._head.weigh(trends[None])[0]))
         self._stopwatch.lap("head")
-        return Evidence(self._strength, frame.time_s - _LAG_S, label="collision")
+        return Evidence(self._strength, frame.time_s - _LAG_S, label="collision", heat=self._trends.cues.heat)

@@ -23,6 +23,7 @@ RANGES = {
     "share_of_speed": (0.05, 1.0),
     "braking": (0.3, 2.5),
     "swerve": (0.2, 1.5),
+    "turning": (0.05, 1.0),
     "reshaping": (0.1, 0.6),
     "deforming": (0.05, 0.4),
     "psnr_drop": (3.0, 15.0),
@@ -35,6 +36,7 @@ RANGES = {
     "closing": (0.3, 2.5),
     "crossing": (0.3, 2.0),
     "absorbed": (0.3, 2.0),
+    "exchanged": (0.2, 1.5),
     "crowding": (1.0, 6.0),
     "restless": (0.05, 0.8),
 }
@@ -146,6 +148,8 @@ def _own_cues(tracks: Array, velocities: Array, speeds: Array) -> list[Array]:
     # A box that the picture's edge cuts has the wrong size, and so the wrong speed.
     known = (np.arange(count) + _WINDOW + 1 < tracks["age"][:, None]) & (means[..., INSIDE] > 1)
     known &= means[..., SEEN] > 0.1
+    fastest = velocities[np.arange(len(speeds)), (speeds * known).argmax(axis=1)][:, None]
+    astray = np.abs(velocities[..., 0] * fastest[..., 1] - velocities[..., 1] * fastest[..., 0])
     before, after, both = velocities[:, _LAG:], velocities[:, :-_LAG], known[:, _LAG:]
     speed_before = (speeds * known).max(axis=1)
     sideways = np.abs(before[..., 0] * after[..., 1] - before[..., 1] * after[..., 0]) / (speeds[:, _LAG:] + 0.3)
@@ -156,6 +160,7 @@ def _own_cues(tracks: Array, velocities: Array, speeds: Array) -> list[Array]:
         speeds[:, 0] / (speed_before + 0.05),
         ((speeds[:, _LAG:] - speeds[:, :-_LAG]) * both).max(axis=1),
         (sideways * both).max(axis=1),
+        (astray / (np.linalg.norm(fastest, axis=2) + 0.3) * known).max(axis=1),
         (np.abs(means[:, _LAG:, SHAPE] - means[:, :-_LAG, SHAPE]) * moving).max(axis=1),
         (means[..., MISMATCH] * known).max(axis=1),
         ((means[:, _LAG:, PSNR] - means[:, :-_LAG, PSNR]) * moving).max(axis=1),

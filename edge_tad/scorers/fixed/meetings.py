@@ -10,7 +10,7 @@ from edge_tad.scorers.fixed.tracker import INSIDE
 
 _MEMORY_FRAMES = 30
 _LEAST_SPEED = 0.4  # sizes a second
-TRACES = ("speed", "closing", "crossing", "absorbed")
+TRACES = ("speed", "closing", "crossing", "absorbed", "exchanged")
 
 
 class Meetings:
@@ -34,13 +34,15 @@ class Meetings:
         towards = ((before[moving, None] - before) * apart).sum(axis=2) / (np.linalg.norm(apart, axis=2) + 1)
         crossing = np.sqrt(np.abs(before[moving, :1] * before[:, 1] - before[moving, 1:] * before[:, 0]))
         absorbed = relative - np.linalg.norm(now[moving, None] - now, axis=2)
-        met = (np.stack([towards, crossing, absorbed], axis=2) * touch[..., None]).max(axis=1, initial=0)
+        change = now - before
+        exchanged = np.sqrt(np.maximum(-change[moving] @ change.T, 0))  # what one loses, the other gains
+        met = (np.stack([towards, crossing, absorbed, exchanged], axis=2) * touch[..., None]).max(axis=1, initial=0)
         place = np.column_stack([centre, size, np.full(len(size), time_s), speed * (tracks["past"][:, 0, INSIDE] > 1)])
         self._traces.append(np.hstack([place[moving], met]))
 
     def near(self, boxes_xyxy: Array) -> tuple[Array, Array]:
         """For each box, the strongest of each of TRACES that was left near it, and when each was left."""
-        traces = np.concatenate([*self._traces, np.array([[0, 0, 1, 0, 0, 0, 0, 0]])])
+        traces = np.concatenate([*self._traces, np.array([[0, 0, 1, 0, *[0] * len(TRACES)]])])
         size, centre = sizes(boxes_xyxy)[:, None], centres(boxes_xyxy)
         distance = np.hypot(centre[:, :1] - traces[:, 0], centre[:, 1:] - traces[:, 1]) / size
         weight = np.clip(2.2 - distance, 0, 1) * np.clip(2 - np.abs(np.log(traces[:, 2] / size)) / 0.5, 0, 1)

@@ -15,7 +15,7 @@ import httpx
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
-PASSWORD = "p@ss:w/or#d"
+PASSWORD = "p@ss/wor#d"  # mediamtx takes no colon
 
 
 def free_port():
