@@ -39,10 +39,14 @@ def events_in(detector, frames, **zones):
 
 
 def test_a_vehicle_that_stands_while_others_pass_is_reported_until_it_leaves(fixed):
-    frames = list(filmed(lambda t: [*flow(t, FAR_LANE), pausing(t, NEAR_LANE, 0, 6, 25)], 32))
+    def cars_at(time_s):
+        ahead = flow(time_s, NEAR_LANE, every_s=1.5, leaving_out=range(4, 99))
+        return [*flow(time_s, FAR_LANE), *ahead, pausing(time_s, NEAR_LANE, 0, 9, 28)]
+
+    frames = list(filmed(cars_at, 35))
     (event,) = events_in(fixed, frames)
-    assert event.type == "stopped_vehicle" and 20 < event.alert_s < 24
-    assert (event.start_s, event.end_s) == pytest.approx((6, 27), abs=3)
+    assert event.type == "stopped_vehicle" and 23 < event.alert_s < 27
+    assert (event.start_s, event.end_s) == pytest.approx((9, 30), abs=3)
     assert event.box_xyxy[0] < 0.52 < event.box_xyxy[2]
     assert events_in(fixed, frames, ignore=[event.box_xyxy]) == []
 

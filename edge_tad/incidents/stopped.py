@@ -18,7 +18,8 @@ from edge_tad.scorers.fixed.predictor import unlikeness
 
 _AT_REST, _DRIVING = 0.12, 1.0  # sizes a second
 _ARRIVAL = 1.5  # sizes that it was seen to drive; one that was parked from the start is no news
-_PASSED_S, _LEAST_PASSING = 15.0, 3
+_IN_LANE_S, _ASIDE_S = 15.0, 30.0  # where others have driven, and where they have not: a shoulder, or a bus stop
+_LEAST_PASSING, _LEAST_THROUGH = 3, 2
 _ALONE_S = 180.0
 _NEAR = 3.5  # sizes: two lanes to the side, or the next in a queue
 _SAME_WAY = 0.8  # a cosine
@@ -26,7 +27,8 @@ _GONE, _HIDDEN_S = 0.6, 3.0  # unlikeness to how it looked, and for how long a p
 _LOOK_S = 0.5
 _SIGHTED = 0.5  # a track that slipped off a vehicle stands on the bare road, and its look never changes either
 _WAIT_S, _HABIT = 3.0, 2  # so many waits of this length near a place make it one where vehicles wait
-_MOST_STANDING, _MOST_WAITS = 48, 256
+_MOST_STANDING, _MOST_WAITS, _MOST_PASSAGES = 48, 256, 2000
+_EARLIER_LOOKS = 16
 
 
 @dataclass
@@ -37,6 +39,7 @@ class _Standing:
     since_s: float
     seen_s: float
     look: tuple[Array, Array]  # a frame that shows it, and that frame's offset
+    patience_s: float
     passing: set[int] = field(default_factory=set)
     sighted: float = 0.0  # a running share of the looks in which the detector saw a vehicle there
     reported: bool = False
@@ -48,6 +51,8 @@ class Stopped:
         self._came_from: dict[int, Array] = {}
         self._standing: list[_Standing] = []
         self._waits: deque[Array] = deque(maxlen=_MOST_WAITS)  # where vehicles stood and then drove on
+        self._passages: deque[tuple[int, Array]] = deque(maxlen=_MOST_PASSAGES)  # a moving track, and its box
+        self._earlier: deque[tuple[Array, Array]] = deque(maxlen=_EARLIER_LOOKS)
 
     def forget_tracks(self) -> None:
         self._came_from.clear()
@@ -57,6 +62,7 @@ class Stopped:
         self._notice(traffic, speeds, time_s)
         driving = speeds > _DRIVING
         boxes, headings = traffic.boxes_xyxy[driving], traffic.velocities[driving] / speeds[driving, None]
+        self._passages += zip(traffic.ids[driving].tolist(), boxes, strict=True)
         for vehicle in self._standing if len(boxes) else ():
             passing = _near(vehicle.box_xyxy, boxes, _NEAR) & (headings @ vehicle.heading > _SAME_WAY)
             # Only those level with it: one that is still behind may be joining a queue.
@@ -80,9 +86,26 @@ class Stopped:
                 continue
             self._came_from[ids[index]] = middles[index]
             known = np.array([vehicle.box_xyxy for vehicle in self._standing]).reshape(-1, 4)
-            if len(known) < _MOST_STANDING and not (overlaps(box[None], known) > 0.3).any():
+            if (
+                len(known) < _MOST_STANDING
+                and not (overlaps(box[None], known) > 0.3).any()
+                and self._is_new(traffic, box)
+            ):
+                patience_s = _IN_LANE_S if self._driven_through(box, ids[index]) else _ASIDE_S
                 look = traffic.levels, traffic.offset
-                self._standing.append(_Standing(next(self._keys), box.copy(), way / length, time_s, time_s, look))
+                self._standing.append(
+                    _Standing(next(self._keys), box.copy(), way / length, time_s, time_s, look, patience_s)
+                )
+
+    def _is_new(self, traffic: Traffic, box_xyxy: Array) -> bool:
+        """Or a track has slipped onto a parked vehicle or a caption."""
+        earlier = [(then, was - traffic.offset) for then, was in list(self._earlier)[::4]]
+        return bool(earlier) and unlikeness(traffic.levels, box_xyxy[None], earlier).max() > _GONE
+
+    def _driven_through(self, box_xyxy: Array, own: int) -> bool:
+        tracks, boxes = np.array([track for track, _ in self._passages]), np.array([box for _, box in self._passages])
+        through = set(tracks[overlaps(box_xyxy[None], boxes.reshape(-1, 4))[0] > 0.35].tolist())
+        return len(through - {own}) >= _LEAST_THROUGH
 
     def _look(self, traffic: Traffic, speeds: Array, time_s: float) -> None:
         """A track does not last through minutes of passing traffic, so each vehicle is known by its look."""
@@ -95,11 +118,12 @@ class Stopped:
             vehicle.sighted += 0.1 * (sighted - vehicle.sighted)
             if sighted and change < _GONE / 4:  # it follows the light
                 vehicle.box_xyxy, vehicle.look = box, (traffic.levels, traffic.offset)
+        self._earlier.append((traffic.levels, traffic.offset))
         gone = [vehicle for vehicle in self._standing if time_s - vehicle.seen_s > _HIDDEN_S]
-        self._waits += [each.box_xyxy for each in gone if each.seen_s - each.since_s > _WAIT_S and not each.reported]
+        self._waits += [each.box_xyxy for each in gone if _WAIT_S < each.seen_s - each.since_s < _ALONE_S]
         self._standing = [vehicle for vehicle in self._standing if time_s - vehicle.seen_s <= _HIDDEN_S]
         for vehicle in self._standing:
-            if not vehicle.reported and vehicle.seen_s == time_s and time_s - vehicle.since_s >= _PASSED_S:
+            if not vehicle.reported and vehicle.seen_s == time_s and time_s - vehicle.since_s >= vehicle.patience_s:
                 vehicle.reported = self._is_stranded(vehicle, traffic.boxes_xyxy[speeds < _DRIVING / 2], time_s)
 
     def _is_stranded(self, vehicle: _Standing, slow_xyxy: Array, time_s: float) -> bool:

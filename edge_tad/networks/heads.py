@@ -1,7 +1,14 @@
 """The classifiers that weigh the built-in scorers' cues."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
+
+_REST_WEIGHT = 2.5
+# Against a vehicle that stopped smoothly or has long stood there, or it is blamed for tracks that it merely hides.
+# Real clips hold too few ordinary stops to fit this. It halves the false alarms at made-up junctions.
+_SMOOTH_WEIGHT = 2.2
 
 
 class Linear(nn.Module):
@@ -50,7 +57,9 @@ class DashcamHead(nn.Module):
         self.line, self.forest = line, forest
 
     def forward(self, trends: Tensor) -> Tensor:
-        return (self.line(trends) + self.forest(trends)) / 2
+        """The last cue is `at_rest`. Nothing is crashing in a picture that has all but stopped."""
+        cues, at_rest = trends[:, :-1], trends[:, -1:]
+        return (self.line(cues) + self.forest(cues)) / 2 - _REST_WEIGHT * at_rest
 
 
 class FixedHead(nn.Module):
@@ -58,11 +67,15 @@ class FixedHead(nn.Module):
 
     signs: Tensor
 
-    def __init__(self, signs: Tensor) -> None:
+    def __init__(self, cues: Sequence[str], against: Sequence[str]) -> None:
         super().__init__()
-        self.register_buffer("signs", signs[:, None])
-        self.weights = nn.Parameter(torch.ones(len(signs), 1))  # never below 0
+        self.register_buffer("signs", torch.tensor([[-1.0 if cue in against else 1.0] for cue in cues]))
+        self.moved, self.troubled = cues.index("speed_before"), list(map(cues.index, ("braking", "swerve", "turning")))
+        self.novel = cues.index("novelty")
+        self.weights = nn.Parameter(torch.ones(len(cues), 1))  # never below 0
         self.bias = nn.Parameter(torch.tensor([-2.0]))
 
     def forward(self, cues: Tensor) -> Tensor:
-        return (cues - 0.5) @ (self.weights * self.signs) + self.bias
+        followed = torch.maximum(3 * cues[..., self.moved, None], 1 - cues[..., self.novel, None]).clamp(max=1)
+        smooth = followed * (1 - (2 * cues[..., self.troubled].amax(dim=-1, keepdim=True)).clamp(max=1))
+        return (cues - 0.5) @ (self.weights * self.signs) + self.bias - _SMOOTH_WEIGHT * (smooth - 0.5)

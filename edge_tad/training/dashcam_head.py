@@ -15,7 +15,8 @@ from edge_tad.training.replays import Replay
 
 _CRASH_S = 1.0  # after the impact
 _LEAD_IN_WEIGHT = 2.0  # the seconds before a crash are the best negatives: the same camera and compression
-_TREES, _DEPTH, _LEAF = 60, 14, 20
+_UPSET_WEIGHT = 3.0
+_TREES, _DEPTH, _LEAF = 80, 18, 15
 _DECAY = 0.004  # strong, because the frames of one clip are near copies of each other
 
 
@@ -24,9 +25,10 @@ def fit(replays: Sequence[Replay[Array]]) -> DashcamHead:
     for replay in replays:
         crash = replay.after_impact(_CRASH_S)
         used = crash | replay.normal
-        rows.append(np.array(replay.cues)[used])
+        rows.append(np.array(replay.cues)[used, :-1])
         labels.append(crash[used])
         weights.append(np.where(crash | (replay.crash is None), 1, _LEAD_IN_WEIGHT)[used])
+        weights[-1] *= _UPSET_WEIGHT if replay.upset else 1
     trends, wanted, weight = (torch.tensor(np.concatenate(part)).float() for part in (rows, labels, weights))
     return DashcamHead(_line(trends, wanted, weight), _forest(trends.numpy(), wanted.numpy(), weight.numpy()))
 

@@ -35,7 +35,7 @@ def fit(replays: Sequence[Replay[Suspects]]) -> FixedHead:
     weights = torch.tensor(
         [_SIMULATED_WEIGHT if r.simulated else evened[r.scene] if crash else 1 for _, crash, r in bags]
     )
-    head = FixedHead(torch.tensor([-1.0 if cue in AGAINST else 1.0 for cue in RANGES]))
+    head = FixedHead(list(RANGES), AGAINST)
     optimiser = torch.optim.Adam(head.parameters(), _RATE)
     for _ in range(_STEPS):
         pooled = _soft_maxima(head(runs)[..., 0].min(dim=1).values, owners, len(bags))

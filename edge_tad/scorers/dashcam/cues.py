@@ -38,11 +38,22 @@ FLOORS = {
     "detail_shift": 0.05,
     "intruded_area": 0.005,
     "hidden_area": 0.005,
+    # What most of the picture does, which nothing in front of the lens can sway.
+    "jolt_everywhere": 0.05,
+    "jolt_mostly": 0.05,
+    "intrusion_everywhere": 0.5,
+    "intrusion_mostly": 0.5,
+    "speed_mostly": 0.1,
+    # Whether what came in has detail. Something at the lens itself is out of focus.
+    "blanked_area": 0.01,
+    "detailed_area": 0.01,
+    "intruder_detail": 1.0,
 }
 _FLOORS = np.array(list(FLOORS.values()))
 _AHEAD = np.exp(-((X / 0.55) ** 2) - ((Y - 0.1) / 0.4) ** 2)  # where the vehicle is going
 _NEAR = np.exp(-((X / 1.1) ** 2) - ((Y - 0.15) / 0.4) ** 2)  # and what passes the bonnet's corners
 _INTRUDED = (12, 30)  # grey levels, in a cell that something came into and in one that it hides
+_USUAL_RATE = 0.08
 _TIMING = (0.6, 1.67)  # what repeated frames and rounded timestamps can do to the length of a step
 
 
@@ -50,6 +61,7 @@ class DashcamCues:
     def __init__(self) -> None:
         self._meter = MotionMeter()
         self._last: Motion | None = None
+        self._usual_detail, self._seen = np.zeros(X.size), 0
 
     def heat(self) -> Array:
         """The change that the flow does not explain, in each cell of the last frame."""
@@ -62,8 +74,10 @@ class DashcamCues:
         self._last = motion
         if motion is None or last is None:
             return None
-        logarithms: Array = np.log1p(np.maximum(_cues(motion, last), 0) / _FLOORS).astype(np.float32)
-        return logarithms
+        usual, self._seen = self._usual_detail if self._seen else motion.detail, self._seen + 1
+        self._usual_detail = usual + max(_USUAL_RATE, 1 / self._seen) * (motion.detail - usual)
+        cues = np.concatenate([_cues(motion, last), _wide_cues(motion, last), _focus_cues(motion, usual)])
+        return np.log1p(np.maximum(cues, 0) / _FLOORS).astype(np.float32)
 
 
 def _cues(motion: Motion, last: Motion) -> Array:
@@ -104,6 +118,23 @@ def _cues(motion: Motion, last: Motion) -> Array:
             *(np.mean(motion.intrusion > levels) for levels in _INTRUDED),
         ]
     )
+
+
+def _wide_cues(motion: Motion, last: Motion) -> Array:
+    trust = np.minimum(motion.trust, last.trust)
+
+    def quantiles(cells: Array, *shares: float) -> Array:
+        below = np.cumsum(trust[order := np.argsort(cells)])
+        return cells[order[np.searchsorted(below, np.multiply(shares, below[-1]))]]
+
+    jolts, speeds = np.hypot(*(motion.flow - last.flow)), np.hypot(*motion.flow)
+    return np.concatenate([quantiles(jolts, 0.15, 0.4), quantiles(motion.intrusion, 0.2, 0.5), quantiles(speeds, 0.3)])
+
+
+def _focus_cues(motion: Motion, usual: Array) -> Array:
+    detail, intruded = motion.detail, motion.intrusion > _INTRUDED[0]
+    blanked, detailed = (detail < 0.35 * usual) & (usual > 2), detail > 2 * usual + 1
+    return np.array([blanked.mean(), detailed.mean(), detail[intruded].sum() / (intruded.sum() + 3)])
 
 
 def _peak(cells: Array, region: Array) -> float:

@@ -1,7 +1,7 @@
 """How far each cue stands out from its own recent past.
 
 A cue's own level is left out, as it tells a blurry, bumpy camera from a sharp one far better than a crash from a
-drive. Nearness is the exception: its level means the same on any camera.
+drive. Nearness and rest are the exceptions: they mean the same on any camera.
 """
 
 import numpy as np
@@ -14,11 +14,12 @@ from edge_tad.video.frame import Frame
 
 _RATES = np.array([0.5, 0.25, 0.1, 0.04], np.float32)[:, None]  # of four running means: a fifth of a second to 2.5 s
 _WARM_UP_FRAMES = 6
+_CHANGE, _LIVELY = list(FLOORS).index("change"), 2.3  # two thirds of all driving changes the picture more
 
 
 def names(road_users: bool) -> tuple[str, ...]:
     near = nearness.NAMES * road_users
-    return (*(f"{cue}{view}" for view in ("_rise", "_surge") for cue in (*FLOORS, *near)), *near)
+    return (*(f"{cue}{view}" for view in ("_rise", "_surge") for cue in (*FLOORS, *near)), *near, "at_rest")
 
 
 class Trends:
@@ -36,5 +37,8 @@ class Trends:
         self._seen += 1
         self._means = self._means + np.maximum(_RATES, 1 / self._seen) * (cues - self._means)
         now, lately, before, long_before = self._means
-        trends = np.concatenate([lately - long_before, now - before, lately[len(FLOORS) :]])
+        trends = np.concatenate(
+            [lately - long_before, now - before, lately[len(FLOORS) :], [max(_LIVELY - now[_CHANGE], 0)]],
+            dtype=np.float32,
+        )
         return trends if self._seen > _WARM_UP_FRAMES else None
