@@ -40,7 +40,8 @@ def test_a_copy_loads_by_its_path_and_its_calibration_sets_the_threshold(bundle)
         (lambda m: m["preprocessing"]["cues"].append("smell"), "smell"),
         (lambda m: m["preprocessing"]["cues"].pop(), "cues"),
         (lambda m: m["provenance"].update(trained=False), "untrained"),
-        (lambda m: m["graphs"].clear(), "no graph named head"),
+        (lambda m: m["graphs"].pop("head"), "no graph named head"),
+        (lambda m: m["graphs"].clear(), "no graph named road_users"),
         (lambda m: m["graphs"]["head"]["onnx"].update(name="../head.onnx"), "name"),
     ],
 )

@@ -92,11 +92,11 @@ def test_each_refused_file_gets_one_line(command, faults):
     assert all(cause in line for cause, line in zip(causes, ran.err.splitlines(), strict=True))
 
 
-def test_half_of_the_held_out_crashes_are_caught_with_few_false_alarms(command, held_out):
+def test_two_in_three_of_the_held_out_crashes_are_caught_with_few_false_alarms(command, held_out):
     dashcam, fixed = command("eval", held_out, "--json").records()
     for found in (dashcam, fixed):
         assert not found["fitted_on"]
-        assert found["recall"]["value"] >= 0.5
+        assert found["recall"]["value"] >= 0.66
         assert found["false_alarms_per_hour"]["value"] <= 12
 
 

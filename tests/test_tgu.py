@@ -150,7 +150,7 @@ def test_an_untrained_bundle_is_accepted_by_bench_alone(command, clips, tmp_path
     monkeypatch.setitem(SIZES, "compact", TguConfig(side=32, width=2, depth=1))
     video, out = clips / "junction_calm.mp4", tmp_path / "untrained"
     assert command("export", "tgu", "--out", out).status == 0
-    assert command("bench", video, "--model", out, "--deadline-ms", "1e6").status == 0
+    assert command("bench", video, "--model", out, "--deadline-ms", "1e6", "--seconds", 0.2).status == 0
     (tmp_path / "labels.csv").write_text(f"file,camera,kind,scene\n{video},fixed,normal,a\n")
     others = [
         ["scan", video],

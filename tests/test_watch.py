@@ -314,7 +314,7 @@ def test_each_kind_of_source_finds_the_crash_and_keeps_a_clip(videos, ffmpeg, cl
             pytest.skip("needs GStreamer")
         for index, image in enumerate(drive()):
             cv2.imwrite(str(tmp_path / f"{index}.jpg"), image)
-        source = "multifilesrc location=%d.jpg caps=image/jpeg,framerate=10/1 ! jpegdec ! identity sync=true ! appsink"
+        source = "multifilesrc location=%d.jpg caps=image/jpeg,framerate=10/1 ! jpegdec ! appsink"
     watch = closing(Watch(tmp_path, site_file(tmp_path, {"a": source}, SHORT_CLIPS)))
     accident = until(lambda: watch.of("accident"))[0]
     assert accident["alert_s"] == pytest.approx(DRIVE_IMPACT_S + 0.3, abs=1)

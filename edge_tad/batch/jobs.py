@@ -29,8 +29,7 @@ class Setup:
 
     @classmethod
     def of(cls, models: Models, options: Options) -> "Setup":
-        model = str(models.bundle(models.only_camera).folder.absolute()) if models.only_camera else None
-        return cls(model, models.yolo and models.yolo.absolute(), models.backend, options, _identity(models))
+        return cls(models.model, models.yolo and models.yolo.absolute(), models.backend, options, _identity(models))
 
 
 def _identity(models: Models) -> str:

@@ -26,7 +26,11 @@ def link(earlier: Scanned, later: Scanned) -> tuple[float, float] | None:
         return unlike[best], before.last[best][0]
     runs = [thumbnail for _, thumbnail in before.last[-3:]], after.first
     ending, opening = (max((_unlikeness(*pair) for pair in pairwise(run)), default=0) for run in runs)
-    if unlike[-1] < max(np.clip(_ABRUPT * max(ending, opening), _SURELY_SAME, _SURELY_OTHER), _VIOLENT * opening):
+    # Where both sides are thrown about, no two pictures are alike, and a crash is the likeliest cause.
+    shaken = min(ending, opening) > _SURELY_OTHER
+    if shaken or unlike[-1] < max(
+        np.clip(_ABRUPT * max(ending, opening), _SURELY_SAME, _SURELY_OTHER), _VIOLENT * opening
+    ):
         return unlike[-1], earlier.length_s
     return (unlike[-1], earlier.length_s + _GAP_S) if unlike[-1] < _SAME_PLACE else None
 

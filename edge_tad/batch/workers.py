@@ -1,5 +1,6 @@
 """Where jobs run: here, in a process for each core, or on a Dask cluster."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -19,6 +20,7 @@ from edge_tad.pipeline.scanned import Scanned
 OnShare = Callable[[str, float], None]  # a recording's name, and how much of it is done
 _DIED = "the process that read it died, twice: the file may crash the decoder, or memory ran out"
 _CONNECTING_S = 10
+_log = logging.getLogger(__name__)
 _shares: Any = None  # in a worker process, its way back to the progress bar
 
 
@@ -94,7 +96,9 @@ class Cluster(Workers):
         except (OSError, ValueError):
             raise EdgeTadError(f"no Dask scheduler answers at {address}") from None
         self._executor, self._killed = self._client.get_executor(pure=False), KilledWorker
-        self.ahead = 32 * max(sum(self._client.nthreads().values()), 2)
+        if not (threads := sum(self._client.nthreads().values())):
+            _log.warning("the scheduler has no worker yet, so the scan waits for one")
+        self.ahead = 32 * max(threads, 2)
 
     def start(self, job: Job) -> Future[Scanned]:
         return self._executor.submit(_in_worker, job)

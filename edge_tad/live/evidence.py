@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from time import monotonic
 
 import av
 
@@ -23,7 +24,7 @@ from edge_tad.video.picture import Picture
 FOLDER = "evidence"
 LEAD_S = 5.0  # at most so much of the time between an event's start and its alert is added to its clip
 _RESERVE_BYTES = 64_000_000  # of the disk are left for the events themselves
-_POLL_S = 0.1
+_POLL_S, _CHECK_S = 0.1, 30.0
 _SNAPSHOT_WIDTH = 1920
 
 
@@ -56,8 +57,12 @@ class Evidence:
 
     def run(self, stop: threading.Event, on_clip: Callable[[], None]) -> None:
         """When stopped, it cuts what it has of each clip that is still due."""
-        waiting: list[_Wanted] = []
+        waiting, checked_s = list[_Wanted](), monotonic()
         while waiting or not (stop.is_set() and self._asked.empty()):
+            if monotonic() > checked_s + _CHECK_S:  # something else may be filling the disk, or have freed it
+                checked_s = monotonic()
+                with suppress(OSError):
+                    self._make_room(0)
             with suppress(queue.Empty):
                 wanted, picture = self._asked.get(timeout=0 if stop.is_set() else _POLL_S)
                 self._keep(f"{wanted.stem}.jpg", jpeg(boxed(upright(picture, _SNAPSHOT_WIDTH), wanted.event.box_xyxy)))

@@ -12,7 +12,7 @@ from edge_tad.errors import VideoError
 
 _NULL, _PLAYING = 1, 4
 _FATAL_ERRORS = 1  # or a pipeline that lacks an element would start without it
-_SINK = " ! videoconvert ! video/x-raw,format=I420 ! matroskamux streamable=true ! fdsink sync=false fd={}"
+_SINK = " ! videoconvert ! video/x-raw,format=I420 ! matroskamux streamable=true ! fdsink sync=true fd={}"
 
 
 class _GError(ctypes.Structure):

@@ -23,6 +23,7 @@ CREATE TABLE events (
     impact_frame INTEGER, last_frame INTEGER, mark INTEGER
 );
 CREATE INDEX events_by_seq ON events (seq);
+CREATE INDEX marked_events ON events (seq) WHERE mark IS NOT NULL;
 CREATE TABLE outputs (name TEXT PRIMARY KEY, seq INTEGER NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
@@ -57,6 +58,11 @@ class Store:
                 f"PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; {'' if version else _SCHEMA}"
             )
             self.last = self._db.execute("SELECT coalesce(max(seq), 0) FROM messages").fetchone()[0]
+            # The page reads on its own connection, so that it never holds up an alert.
+            self._reader, self._reading = (
+                sqlite3.connect(folder / "events.sqlite", check_same_thread=False),
+                threading.Lock(),
+            )
             known = dict(self._db.execute("SELECT name, seq FROM outputs"))
         except sqlite3.Error as error:
             raise EdgeTadError(f"{folder / 'events.sqlite'}: {error}") from None
@@ -147,8 +153,8 @@ class Store:
             self.save()
 
     def _events(self, clause: str, *values: object) -> list[Stored]:
-        with self._news:
-            rows = self._db.execute(
+        with self._reading:
+            rows = self._reader.execute(
                 f"SELECT body, impact_frame, last_frame, mark FROM events {clause}", values
             ).fetchall()
         return [

@@ -34,6 +34,8 @@ class Models:
     ) -> None:
         self.yolo, self.backend, self.threads = yolo, backend, threads
         self._given = Bundle(model) if model else None
+        # A name that any process on any machine can load it by.
+        self.model = model if model in (None, "dashcam", "fixed") else str(Path(model or "").absolute())
         if self._given and not untrained:
             self._given.check_ready()
         self._loaded: dict[str, Detector] = {}

@@ -20,7 +20,7 @@ from edge_tad.video.spans import Span
 
 MEDIA, ANNOTATED = "media", "annotated"
 _BEFORE_S, _AFTER_S = 3.0, 3.0
-_LONGEST_LEAD_S, _LONGEST_S = 2.0, 8.0  # of an event, before its alert and after it
+_LONGEST_LEAD_S, _LONGEST_S = 3.0, 6.0  # of an event: before its peak, and in all
 _WIDTH = 640
 _STEP_S = 1 / 16  # a clip has up to 16 frames a second
 
@@ -32,9 +32,9 @@ class Moment:
 
     @property
     def span(self) -> Span:
-        event = self.event
-        last_s = min(event.end_s or 0, max(event.alert_s, self.peak_s - _AFTER_S) + _LONGEST_S)
-        return max(event.start_s, event.alert_s - _LONGEST_LEAD_S) - _BEFORE_S, last_s + _AFTER_S
+        """Of a long event, the part around its peak."""
+        first_s = max(self.event.start_s, self.peak_s - _LONGEST_LEAD_S)
+        return first_s - _BEFORE_S, min(self.event.end_s or 0, first_s + _LONGEST_S) + _AFTER_S
 
     @property
     def peak_s(self) -> float:

@@ -4,6 +4,7 @@ from functools import partial
 
 from edge_tad.backends.contract import Runner
 from edge_tad.scorers.contract import Evidence, ScorerFactory, Setting
+from edge_tad.scorers.dashcam import nearness
 from edge_tad.scorers.dashcam.trends import Trends, names
 from edge_tad.scorers.head import Head
 from edge_tad.scorers.loading import Loader
@@ -15,8 +16,9 @@ _LAG_S = 0.5  # of the cues' running means and the smoothing together
 
 
 def load(loader: Loader) -> ScorerFactory:
-    road_users = loader.graph("road_users", threads=1) if "road_users" in loader.bundle.manifest.graphs else None
-    return partial(DashcamScorer, Head(loader, names(road_users is not None)), road_users)
+    asks_nearness = any(cue.startswith(nearness.NAMES) for cue in loader.bundle.manifest.preprocessing.cues)
+    road_users = loader.graph("road_users", threads=1) if asks_nearness else None
+    return partial(DashcamScorer, Head(loader, names(asks_nearness)), road_users)
 
 
 def smoothed(last: float, logit: float) -> float:
