@@ -65,6 +65,7 @@ def test_a_crash_over_rtsp_gives_scans_event_on_every_output_with_its_evidence(
 
     stored = list(map(json.loads, (watch.out / "events.jsonl").read_text().splitlines()))
     until(lambda: heard.on("/status")[-1] == "offline")
+    assert watch.of("camera_offline")[1]["end_s"] > 0.4  # it had no picture yet, and still took time
     assert stored == watch.records == heard.events() == hook.events()
     assert heard.on(f"edge-tad/site/{quote(name, safe='')}/events")
     assert any(json.loads(state)["accident"] for state in heard.on("/state"))

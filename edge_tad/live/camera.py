@@ -37,7 +37,7 @@ class Camera:
         # Ids rest on it, and the wall clock of a box with no battery starts at the same time after every boot.
         self._base_ns = secrets.randbits(60)
         self._origin, self._serial, self._counts = Origin(table.name, self._base_ns), count(), Counter[str]()
-        self._troubles: dict[EventType, Event] = {}
+        self._troubles: dict[EventType, tuple[Event, float]] = {}  # and when each began
         self._last: tuple[Result, float] | None = None
         self._valid_s, self._damage = 0.0, (0, -_DAMAGE_S)
 
@@ -115,16 +115,17 @@ class Camera:
     def _trouble(self, kind: EventType, cause: str) -> list[Event]:
         """A new event, unless one is open. A refused password is news even then, as no retry will mend it."""
         known = self._troubles.get(kind)
-        if known and (known.label == cause or not cause.startswith("authentication")):
+        if known and (known[0].label == cause or not cause.startswith("authentication")):
             return []
         _log.warning("%s: %s", self.name, cause)
-        events = self._mended(kind)
-        self._troubles[kind] = replace(self._event(kind, self.capture.now_ns() / 1e9, cause), end_s=None)
-        return [*events, self._troubles[kind]]
+        events = [*self._mended(kind), replace(self._event(kind, self.capture.now_ns() / 1e9, cause), end_s=None)]
+        self._troubles[kind] = events[-1], monotonic()
+        return events
 
     def _mended(self, kind: EventType) -> list[Event]:
-        event = self._troubles.pop(kind, None)
-        return [replace(event, end_s=max(event.alert_s, self.capture.now_ns() / 1e9))] if event else []
+        """Its length is measured apart, as a camera's own time does not start until its first picture."""
+        known = self._troubles.pop(kind, None)
+        return [replace(known[0], end_s=known[0].alert_s + monotonic() - known[1])] if known else []
 
     def _event(self, kind: EventType, time_s: float, label: str) -> Event:
         return self._origin.event(kind, time_s, time_s, time_s, next(self._serial), label=label)
