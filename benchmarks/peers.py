@@ -38,7 +38,6 @@ from edge_tad.video.recording import Damage
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SAME_S = 0.3
-ALARMS_A_DAY = 500
 
 
 def seeded(make, *arguments, **options):
@@ -108,6 +107,7 @@ def main(
     yolo: Path | None = None,
     trained: Path | None = None,
     normal_s: float = 3.5,
+    alarms_a_day: float = 500,
     backend: str = "auto",
 ) -> None:
     precisions = ["fp32"] if DEVICE == "cuda" else ["fp32", "int8"]  # a GPU makes its own FP16
@@ -123,7 +123,7 @@ def main(
         runs = {name: (time_ms, times_s, strengths_of(raw, method)) for name, (time_ms, times_s, raw) in runs.items()}
         peers_ms, (_, times_s, wanted) = [run[0] for run in runs.values()], runs["eager PyTorch"]
         normal = times_s < normal_s
-        calibration = calibrated([(times_s[normal], wanted[normal])], ALARMS_A_DAY, None).calibration
+        calibration = calibrated([(times_s[normal], wanted[normal])], alarms_a_day, None).calibration
         copy_bundle(Bundle(work / precisions[-1]), work / "ours", calibration)
         detector = Detector.of(Bundle(work / "ours"), backend)
         runs |= {f"edge-tad, skipping {word}": timed(our_loop(detector, word == "on"), clip) for word in ("off", "on")}

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import threading
-from asyncio import CancelledError as AsyncCancelled
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -89,6 +88,8 @@ class Processes(Workers):
 
 class Cluster(Workers):
     def __init__(self, address: str) -> None:
+        import asyncio
+
         from distributed import Client, KilledWorker
 
         try:
@@ -96,6 +97,7 @@ class Cluster(Workers):
         except (OSError, ValueError):
             raise EdgeTadError(f"no Dask scheduler answers at {address}") from None
         self._executor, self._killed = self._client.get_executor(pure=False), KilledWorker
+        self._cancelled = CancelledError, asyncio.CancelledError
         if not (threads := sum(self._client.nthreads().values())):
             _log.warning("the scheduler has no worker yet, so the scan waits for one")
         self.ahead = 32 * max(threads, 2)
@@ -108,7 +110,7 @@ class Cluster(Workers):
             return future.result()
         except self._killed:
             return Scanned.unreadable(job.source, _DIED)
-        except (CancelledError, AsyncCancelled):
+        except self._cancelled:
             raise EdgeTadError("the Dask scheduler went away: run the same command again to carry on") from None
 
     def close(self) -> None:
