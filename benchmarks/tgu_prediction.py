@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import typer
-from edge_tad.scorers.finders import load_finders
 
 from edge_tad.backends.choice import cpu_backend
 from edge_tad.bundle.reading import Bundle
 from edge_tad.evaluation.traces import fingerprint
+from edge_tad.scorers.loading import Loader
 from edge_tad.scorers.masked_psnr import masked_error
 from edge_tad.scorers.tgu import mask_boxes, view_of
 from edge_tad.video.file import VideoFile
@@ -18,7 +18,7 @@ from edge_tad.video.usable import usable_frames
 
 def main(model: Path, videos: list[Path]) -> None:
     bundle, backend = Bundle(model), cpu_backend()
-    predictor, finders = bundle.load("predictor", backend), load_finders(bundle, backend, None, traffic_lights=True)
+    predictor, finders = bundle.load("predictor", backend), Loader(bundle, backend).finders(traffic_lights=True)
     asked, means = bundle.manifest.preprocessing, []
     for video in videos:
         if fingerprint(video) in bundle.manifest.provenance.fitted_clips:

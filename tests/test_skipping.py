@@ -1,10 +1,17 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from filming import drive, ended, feed, junction, noisy
 from msgspec import structs
 
 from edge_tad import Detector
+from edge_tad.backends.contract import Runner
 from edge_tad.bundle.manifest import Calibration
+from edge_tad.scorers.contract import Setting
+from edge_tad.scorers.tthf import TthfScorer
+from edge_tad.video.frame import Framer
+from edge_tad.video.picture import ArrayPicture
 
 
 def both_ways(detector, frames):
@@ -40,3 +47,29 @@ def test_tthf_rests_clip_only_while_calm(untrained):
         manifest = structs.replace(loaded.manifest, calibration=Calibration(*levels, "a test's"))
         results = feed(Detector(manifest, loaded._scorers, loaded.backend).stream(), drive()[:5])
         assert [result.skipped for result in results[1:]] == skipped
+
+
+@pytest.mark.parametrize("onset", [5, 6])
+def test_tthf_goes_back_so_that_a_score_which_is_not_calm_is_exact(onset):
+    class Brightness(Runner):
+        """Stands in for both graphs: the score is high from the onset on, and shows which frames CLIP saw."""
+
+        def run(self, *inputs):
+            if len(inputs) == 1:
+                return [inputs[0].mean(keepdims=True)[0, 0, 0] / 255] * 2
+            score = (inputs[1] + inputs[4]) / 20 + 0.8 * (inputs[3].mean() >= 10 * onset)
+            return [score, np.ones((1, 2)), np.eye(4)[:1]]
+
+    manifest = SimpleNamespace(preprocessing=SimpleNamespace(width=32), prompts=("a crash", "normal"))
+    frames = [
+        Framer().frame(ArrayPicture(np.full((64, 64), 10 * index, np.uint8), "gray"), index / 10) for index in range(9)
+    ]
+    wanted, found = (
+        [
+            each.raw
+            for each in map(TthfScorer(manifest, Brightness(), Brightness(), Setting(calm_below=calm)).step, frames)
+            if each
+        ]
+        for calm in (-np.inf, 0)
+    )
+    assert found[onset - 1 :] == wanted[onset - 1 :] and found[: onset - 1] != wanted[: onset - 1]

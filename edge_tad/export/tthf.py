@@ -20,10 +20,8 @@ from edge_tad.scorers.tthf import view_of
 _MOST_PROMPTS, _MOST_BYTES = 256, 1_000_000
 _LIMITS = {"fp32": 0.001, "fp16": 0.01, "int8": 0.05}
 _LICENCE = "CLIP's weights keep their own licence (OpenAI's: MIT), and the training data its terms"
-# The first convolution, pooling, heads and cosines are little work, and the softmax would magnify their errors.
-_TOWERS = Narrowing(
-    ("/conv2", "/conv3", "/layer", "/transformer/resblocks", "/resblocks"), but=("/ln_",), delicate=True
-)
+# Stems, pooling, heads and cosines are little work, and the softmax would magnify their errors.
+_TOWERS = Narrowing(("/layer", "/transformer/resblocks", "/resblocks"), but=("/ln_",), delicate=True)
 _SEEN = ["image", "pooled", "patches"]
 
 

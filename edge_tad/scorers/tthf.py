@@ -42,29 +42,43 @@ def view_of(side: int) -> View:
 
 
 class TthfScorer:
-    """While all is calm, CLIP sees every other frame. The tower that watches the change still sees each pair."""
+    """While all is calm, CLIP sees every other frame, and goes back for one whose pair turns out not to be calm."""
 
     def __init__(self, manifest: Manifest, encoder: Runner, temporal: Runner, setting: Setting) -> None:
         self._view, self._prompts = view_of(manifest.preprocessing.width), manifest.prompts
         self._encoder, self._temporal, self._stopwatch = encoder, temporal, setting.stopwatch
         self._last: list[Tensor] = []  # the image and what the encoder made of it, so that each is encoded once
+        self._skipped = False
         self._smoothed, self._calm, self._may_skip = CALM, setting.calm_below, False
 
     def step(self, frame: Frame) -> Evidence | None:
         image = frame.rendered(self._view).reshape(1, self._view.height, self._view.width, 3)
         self._stopwatch.lap("resize")
-        last, skipped = self._last, self._may_skip
-        self._last = [image, *(last[1:] if skipped else self._encoder.run_in_place(image))]
-        self._stopwatch.lap("image encoder")
+        last, behind, self._skipped = self._last, self._skipped, self._may_skip
+        self._last = [image, *last[1:]] if self._skipped else self._encoded(image)
         if not last:
             return None
-        score, fine, attention = (output[0] for output in self._temporal.run(*last, *self._last))
-        self._stopwatch.lap("temporal branch")
+        score, fine, attention = self._judged(last)
+        if (behind or self._skipped) and strength_of(float(score)) >= self._calm:
+            last, self._last = (self._encoded(last[0]), self._last) if behind else (last, self._encoded(image))
+            self._skipped, (score, fine, attention) = False, self._judged(last)
         self._smoothed += SMOOTHING * (float(score) - self._smoothed)
-        self._may_skip = not skipped and strength_of(max(float(score), self._smoothed)) < self._calm
+        self._may_skip = not self._skipped and strength_of(max(float(score), self._smoothed)) < self._calm
         box, label = frame.in_picture(attended_box(attention)), self._prompts[fine[:-1].argmax()]
         heat = partial(np.reshape, attention - attention.min(), (math.isqrt(len(attention)), -1))
-        return Evidence(strength_of(self._smoothed), frame.time_s - _LAG_S, box, label, float(score), skipped, heat)
+        return Evidence(
+            strength_of(self._smoothed), frame.time_s - _LAG_S, box, label, float(score), self._skipped, heat
+        )
+
+    def _encoded(self, image: Tensor) -> list[Tensor]:
+        seen = [image, *self._encoder.run_in_place(image)]
+        self._stopwatch.lap("image encoder")
+        return seen
+
+    def _judged(self, earlier: list[Tensor]) -> list[Array]:
+        outputs = [output[0] for output in self._temporal.run(*earlier, *self._last)]
+        self._stopwatch.lap("temporal branch")
+        return outputs
 
 
 def attended_box(attention: Array) -> Array:
