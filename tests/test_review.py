@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import stage
-from filming import DRIVE_IMPACT_S, drive, encode, junction
+from filming import DRIVE_IMPACT_S, drive, encode, junction, noisy
 from stage import Server, until
 
 from edge_tad.events import Origin
@@ -122,6 +122,20 @@ def test_two_crashes_in_unrelated_files_stay_two(command, tmp_path):
     end = round(DRIVE_IMPACT_S * 10) + 8
     encode(tmp_path / "1.mp4", drive()[:end]), encode(tmp_path / "2.mp4", drive(seed=4)[22:])
     assert len(command("scan", tmp_path, "--json").records("accident")) == 2
+
+
+def test_a_standing_vehicle_stays_a_dashcam_and_one_wrong_guess_turns_no_fixed_camera(command, tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    encode(tmp_path / "drive/1.mp4", drive(False))
+    encode(tmp_path / "drive/2.mp4", [noisy(drive(False)[-1], random, 4) for _ in range(40)])
+    assert command("scan", tmp_path / "drive/2.mp4", "--json").records("summary")[0]["camera"] == "fixed"
+    assert {each["camera"] for each in command("scan", tmp_path / "drive", "--json").records()} == {"dashcam"}
+
+    for part, first in enumerate((0, 20, 40)):
+        encode(tmp_path / f"pole/{part}.mp4", junction(False)[first : first + 20])
+    guesses = iter(cameras := ["fixed", "dashcam", "fixed"])
+    monkeypatch.setattr("edge_tad.pipeline.scan.guess_camera", lambda *_: next(guesses))
+    assert [each["camera"] for each in command("scan", tmp_path / "pole", "--json").records("summary")] == cameras
 
 
 @pytest.mark.parametrize("seed", range(4))

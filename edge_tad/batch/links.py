@@ -18,7 +18,7 @@ _OVERLAP = 0.3  # of the unlikeness to the last sample, for an earlier one to be
 def link(earlier: Scanned, later: Scanned) -> tuple[float, float] | None:
     """How unlike they are where they meet, and the time in `earlier` at which `later` begins. None if it does not."""
     before, after = earlier.ends, later.ends
-    if not (before and after and before.size == after.size):
+    if not (before and after and before.size == after.size and _could_be_a_drive(earlier, later)):
         return None
     unlike = [_unlikeness(thumbnail, after.first[0]) for _, thumbnail in before.last]
     best = int(np.argmin(unlike))
@@ -33,6 +33,15 @@ def link(earlier: Scanned, later: Scanned) -> tuple[float, float] | None:
     ):
         return unlike[-1], earlier.length_s
     return (unlike[-1], earlier.length_s + _GAP_S) if unlike[-1] < _SAME_PLACE else None
+
+
+def _could_be_a_drive(*files: Scanned) -> bool:
+    """A file in which a vehicle stands still looks like a fixed camera's, so one of the two may.
+
+    The other must then end elsewhere than it began, or one wrong guess would turn a fixed camera's files into a drive.
+    """
+    dashcams = [file.ends for file in files if file.camera == "dashcam" and file.ends]
+    return len(dashcams) == len(files) or any(_unlikeness(e.first[0], e.last[-1][1]) > _SAME_PLACE for e in dashcams)
 
 
 def _unlikeness(first: bytes, second: bytes) -> float:

@@ -29,7 +29,6 @@ class _File:
     before: "_File | None" = None  # the file that it follows, until they are joined
     earlier: Piece | None = None  # its neighbours in a drive, on its own timeline
     later: Piece | None = None
-    driving: bool = False
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
@@ -47,11 +46,8 @@ class Batch:
         files = self._linked(self._scanned(listed, lambda file: self._scan_job(file, self._setup)))
         files = self._joined(self._scanned(files, self._rescan_job))
         for file, media in self._each(files, partial(self._media_job, out, annotate)):
-            failures = (
-                [replace(event, label=f"its clips cannot be made: {event.label}") for event in media.events]
-                if media
-                else []
-            )
+            errors = media.events if media else []
+            failures = [replace(error, label=f"its clips cannot be made: {error.label}") for error in errors]
             yield structs.replace(file.scanned, events=file.scanned.events + failures)
 
     def _scanned(self, files: Iterable[_File], job_of: Callable[[_File], Job | None]) -> Iterator[_File]:
@@ -65,22 +61,17 @@ class Batch:
     def _rescan_job(self, file: _File) -> Job | None:
         """A vehicle that stands still for a whole file, as after a crash, looks like a fixed camera."""
         as_dashcam = replace(self._setup, options=replace(self._setup.options, camera="dashcam"))
-        return self._scan_job(file, as_dashcam) if file.driving and file.scanned.camera == "fixed" else None
+        in_a_drive = file.earlier or file.later
+        return self._scan_job(file, as_dashcam) if in_a_drive and file.scanned.camera == "fixed" else None
 
     def _linked(self, files: Iterable[_File]) -> Iterator[_File]:
         recent: deque[_File] = deque()
         for file in files:
-            file.driving = file.scanned.camera == "dashcam"
             free = [each for each in recent if not each.later and each.path.parent == file.path.parent]
-            links = [
-                (found, each)
-                for each in free
-                if (each.driving or file.driving) and (found := link(each.scanned, file.scanned))
-            ]
+            links = [(found, each) for each in free if (found := link(each.scanned, file.scanned))]
             if links:
                 (_, at_s), file.before = min(links, key=lambda pair: pair[0])
                 file.earlier, file.before.later = Piece(file.before.path, -at_s, 0), Piece(file.path, at_s)
-                file.driving = file.before.driving = True
             recent.append(file)
             if len(recent) > _LOOK_BACK:
                 yield recent.popleft()
