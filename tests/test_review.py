@@ -124,6 +124,11 @@ def test_two_crashes_in_unrelated_files_stay_two(command, tmp_path):
     assert len(command("scan", tmp_path, "--json").records("accident")) == 2
 
 
+def test_two_copies_of_a_short_clip_are_no_drive(command, tmp_path):
+    shutil.copy(encode(tmp_path / "1.mp4", drive()[22:52]), tmp_path / "2.mp4")
+    assert len(command("scan", tmp_path, "--json").records("accident")) == 2
+
+
 def test_a_standing_vehicle_stays_a_dashcam_and_one_wrong_guess_turns_no_fixed_camera(command, tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     encode(tmp_path / "drive/1.mp4", drive(False))

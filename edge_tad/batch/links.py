@@ -23,7 +23,8 @@ def link(earlier: Scanned, later: Scanned) -> tuple[float, float] | None:
     unlike = [_unlikeness(thumbnail, after.first[0]) for _, thumbnail in before.last]
     best = int(np.argmin(unlike))
     if unlike[best] < min(_SURELY_SAME, _OVERLAP * unlike[-1]):
-        return unlike[best], before.last[best][0]
+        at_s = before.last[best][0]
+        return (unlike[best], at_s) if at_s >= _GAP_S else None  # one that begins as the other did is a copy
     runs = [thumbnail for _, thumbnail in before.last[-3:]], after.first
     ending, opening = (max((_unlikeness(*pair) for pair in pairwise(run)), default=0) for run in runs)
     # Where both sides are thrown about, no two pictures are alike, and a crash is the likeliest cause.
