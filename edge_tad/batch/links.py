@@ -12,6 +12,7 @@ _SURELY_SAME, _SURELY_OTHER = 0.03, 0.35
 _ABRUPT = 3.0  # times the change between the samples on either side; a crash makes all of them large
 _VIOLENT = 1.5  # times the change between the later file's first samples, however large that is
 _SAME_PLACE, _GAP_S = 0.25, 1.0  # some recorders lose a second between files
+_STIRRED = 0.12  # traffic under a fixed camera seldom changes its picture this much
 _OVERLAP = 0.3  # of the unlikeness to the last sample, for an earlier one to be where the next file begins
 
 
@@ -28,7 +29,7 @@ def link(earlier: Scanned, later: Scanned) -> tuple[float, float] | None:
     runs = [thumbnail for _, thumbnail in before.last[-3:]], after.first
     ending, opening = (max((_unlikeness(*pair) for pair in pairwise(run)), default=0) for run in runs)
     # Where both sides are thrown about, no two pictures are alike, and a crash is the likeliest cause.
-    shaken = min(ending, opening) > _SURELY_OTHER
+    shaken = min(ending, opening) > _SURELY_OTHER or (opening > _STIRRED and unlike[-1] < ending)
     if shaken or unlike[-1] < max(
         np.clip(_ABRUPT * max(ending, opening), _SURELY_SAME, _SURELY_OTHER), _VIOLENT * opening
     ):
@@ -42,7 +43,7 @@ def _could_be_a_drive(*files: Scanned) -> bool:
     The other must then end elsewhere than it began, or one wrong guess would turn a fixed camera's files into a drive.
     """
     dashcams = [file.ends for file in files if file.camera == "dashcam" and file.ends]
-    return len(dashcams) == len(files) or any(_unlikeness(e.first[0], e.last[-1][1]) > _SAME_PLACE for e in dashcams)
+    return len(dashcams) == len(files) or any(_unlikeness(e.first[0], e.last[-1][1]) > _STIRRED for e in dashcams)
 
 
 def _unlikeness(first: bytes, second: bytes) -> float:
