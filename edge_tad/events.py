@@ -1,8 +1,9 @@
 """What a detector reports."""
 
-import hashlib
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
+
+from edge_tad.keys import key_of
 
 Box = tuple[float, float, float, float]
 Risk = Literal["low", "medium", "high"]
@@ -63,8 +64,6 @@ class Origin:
         self, kind: EventType, start_s: float, alert_s: float, end_s: float | None, *apart: object, **details: Any
     ) -> Event:
         """`apart` tells it from another of its kind at the same moment."""
-        key = ascii((self.source, self.first_ns, kind, round(alert_s, 3), *apart))
+        key = key_of((self.source, self.first_ns, kind, round(alert_s, 3), *apart), 16)
         made = Summary if kind == "summary" else Event
-        return made(
-            kind, hashlib.sha256(key.encode()).hexdigest()[:16], self.source, start_s, alert_s, end_s, **details
-        )
+        return made(kind, key, self.source, start_s, alert_s, end_s, **details)

@@ -9,6 +9,7 @@ from platformdirs import user_cache_path
 from edge_tad.backends.gpu_runner import Plan
 from edge_tad.cuda.driver import the_gpu
 from edge_tad.files import written_whole
+from edge_tad.keys import key_of
 
 _DIGEST_BYTES = 32
 _log = logging.getLogger(__name__)
@@ -16,8 +17,8 @@ _log = logging.getLogger(__name__)
 
 def engine_path(plan: Plan, version: str) -> Path:
     gpu = the_gpu()
-    key = ascii((plan.digest, plan.widest, gpu.name, gpu.architecture, version))
-    return user_cache_path("edge-tad") / "engines" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    key = key_of((plan.digest, plan.widest, gpu.name, gpu.architecture, version))
+    return user_cache_path("edge-tad") / "engines" / key
 
 
 def read_engine(path: Path) -> bytes | None:

@@ -1,6 +1,5 @@
 """The pieces of work in a batch. Each can run in this process, in another, or on another machine."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from edge_tad.batch.seams import scan_seam
 from edge_tad.errors import EdgeTadError, VideoError
+from edge_tad.keys import key_of
 from edge_tad.pipeline.models import Models, code_digest
 from edge_tad.pipeline.pieces import Piece
 from edge_tad.pipeline.scan import Listener, Options, scan_path
@@ -58,9 +58,7 @@ class Job:
     def key(self) -> str:
         """It changes with anything that could change the result."""
         stamps = [_stamp(piece.path) for piece in self.pieces]
-        return hashlib.sha256(
-            ascii((replace(self, setup=replace(self.setup, threads=0)), stamps)).encode()
-        ).hexdigest()[:32]
+        return key_of((replace(self, setup=replace(self.setup, threads=0)), stamps))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Joins two files of one drive: the seconds around their seam are scored again, with no break."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 from msgspec import structs
 
@@ -32,9 +33,8 @@ def joined(earlier: Scanned, later: Scanned, seam: Scanned, at_s: float) -> tupl
     own = [(event, later.looks.get(event.id)) for event in later.events if event.type == "accident"]
     crossing = [_moved(event, seam, -seam.length_s) for event in seam.events if event.type == "accident"]
     crossing = [(event, look) for event, look in crossing if (event.end_s or 0) >= 0]
-    last = max((event for event in earlier.events if event.type == "accident"), key=_alert_s, default=None)
-    tail = [_moved(last, earlier, -at_s)] if last else []
-    accidents: list[tuple[Event, Look | None]] = tail
+    last = max((event for event in earlier.events if event.type == "accident"), key=attrgetter("alert_s"), default=None)
+    accidents = [_moved(last, earlier, -at_s)] if last else []
     for event, look in sorted(crossing + own, key=lambda pair: pair[0].alert_s):
         if accidents and event.alert_s - (accidents[-1][0].end_s or 0) <= HOLD_S:
             accidents[-1] = _merged(accidents[-1], (event, look))
@@ -53,10 +53,6 @@ def joined(earlier: Scanned, later: Scanned, seam: Scanned, at_s: float) -> tupl
     events = [event for event, _ in accidents] + [event for event in later.events if event.type != "accident"]
     looks = {event.id: look for event, look in accidents if look}
     return earlier, structs.replace(_warmed_up(later, seam), events=events, looks=looks, carried_over=carried_over)
-
-
-def _alert_s(event: Event) -> float:
-    return event.alert_s
 
 
 def _moved(event: Event, scanned: Scanned, by_s: float) -> tuple[Event, Look | None]:

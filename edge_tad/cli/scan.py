@@ -1,6 +1,5 @@
 """The `scan` command."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
@@ -18,6 +17,7 @@ from edge_tad.cli.extras import needing
 from edge_tad.cli.screen import complain, results, weighed_progress
 from edge_tad.device import cores
 from edge_tad.events import Event
+from edge_tad.keys import key_of
 from edge_tad.outputs.json_lines import write_line
 from edge_tad.outputs.terminal import printable, show_events
 from edge_tad.pipeline.models import Models
@@ -79,7 +79,7 @@ def _scanned(
 ) -> Generator[Scanned, None, None]:
     """With no folder of its own, a scan keeps its place in the cache, until it is complete."""
     weights, setup = {str(path): weight_of(path) for path in paths}, Setup.of(models, options)
-    name = hashlib.sha256(ascii((setup, [path.absolute() for path in paths])).encode()).hexdigest()[:32]
+    name = key_of((setup, [path.absolute() for path in paths]))
     finished = Finished(delivery.out / ".finished" if delivery.out else user_cache_path("edge-tad") / "scans" / name)
     count = processes_for(list(weights.values()), delivery.jobs)
     with weighed_progress(weights) as on_share:

@@ -15,7 +15,7 @@ from edge_tad.live.station import Station
 from edge_tad.live.status import serve
 from edge_tad.live.store import Record
 from edge_tad.outputs.json_lines import write_line
-from edge_tad.outputs.terminal import printable
+from edge_tad.outputs.terminal import detail_of, printable
 
 
 def site_of(source: str, camera: dict[str, Any], given: dict[str, Any]) -> Site:
@@ -42,7 +42,7 @@ def run_watch(site: Site, json: bool) -> int:
 
 
 def _show(record: Record) -> None:
-    detail = f"{record['risk']} risk, confidence {record['confidence']:.2f}" if record["risk"] else record["label"]
+    detail = detail_of(record["risk"], record["confidence"], record["label"])
     ended = record["end_s"] is not None and record["end_s"] > record["alert_s"]
     line = (
         f"{record['end_utc'] or record['alert_utc']}  {record['source']}  {record['type']}{' ended' * ended}: {detail}"

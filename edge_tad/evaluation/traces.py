@@ -13,6 +13,7 @@ from edge_tad.arrays import Array
 from edge_tad.detector import Detector
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.files import written_whole
+from edge_tad.keys import key_of
 from edge_tad.pipeline.models import Models, code_digest
 from edge_tad.pipeline.scan import play
 from edge_tad.video.finding import open_recording
@@ -47,8 +48,8 @@ def fingerprint(path: Path) -> str:
 
 def cached_trace(clip: Clip, content: str, models: Models, fps: float) -> Trace:
     """`content` is the clip's fingerprint. A change of clip, model, back end or source code scores it afresh."""
-    key = ascii((content, fps, models.digest(clip.camera), code_digest()))
-    stored = user_cache_path("edge-tad") / "eval" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
+    key = key_of((content, fps, models.digest(clip.camera), code_digest()))
+    stored = user_cache_path("edge-tad") / "eval" / f"{key}.npz"
     try:
         with np.load(stored) as arrays:
             return Trace(*(arrays[field.name] for field in fields(Trace)))

@@ -63,12 +63,12 @@ class Stopped:
         driving = speeds > _DRIVING
         boxes, headings = traffic.boxes_xyxy[driving], traffic.velocities[driving] / speeds[driving, None]
         self._passages += zip(traffic.ids[driving].tolist(), boxes, strict=True)
-        for vehicle in self._standing if len(boxes) else ():
+        unpassed = [vehicle for vehicle in self._standing if len(vehicle.passing) < _LEAST_PASSING]
+        for vehicle in unpassed if len(boxes) else ():
             passing = _near(vehicle.box_xyxy, boxes, _NEAR) & (headings @ vehicle.heading > _SAME_WAY)
             # Only those level with it: one that is still behind may be joining a queue.
             passing &= np.abs((centres(boxes) - centres(vehicle.box_xyxy[None])) @ vehicle.heading) < sizes(boxes) / 2
-            if len(vehicle.passing) < _LEAST_PASSING:
-                vehicle.passing.update(traffic.ids[driving][passing].tolist())
+            vehicle.passing.update(traffic.ids[driving][passing].tolist())
         if time_s - self._looked_s >= _LOOK_S:
             self._looked_s = time_s
             self._look(traffic, speeds, time_s)

@@ -30,7 +30,7 @@ class Capture:
         self._items: deque[Arrival | Lost] = deque()
         self._ready = threading.Condition()
         self.latest: Arrival | None = None
-        self.offered = self.dropped = self.damaged = 0
+        self.dropped = self.damaged = 0
 
     def now_ns(self) -> int:
         """The camera's time, which runs on while no picture comes."""
@@ -63,7 +63,6 @@ class Capture:
                 last, self.latest = self.latest, arrival
                 self.damaged += arrival.damaged
                 if last is None or slot(arrival.time_ns) != slot(last.time_ns):
-                    self.offered += 1
                     self._put(arrival)
         except VideoError as error:
             return str(error)

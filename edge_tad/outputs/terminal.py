@@ -22,6 +22,10 @@ def clock(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{tenths / 10:04.1f}" if hours else f"{minutes}:{tenths / 10:04.1f}"
 
 
+def detail_of(risk: str | None, confidence: float | None, label: str | None) -> str | None:
+    return f"{risk} risk, confidence {confidence:.2f}" if risk else label
+
+
 def text_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """No cell is taken for markup."""
     table = Table(
@@ -37,7 +41,7 @@ def show_events(events: Sequence[Event], console: Console) -> None:
     if found := [event for event in events if event.type not in ("summary", "error")]:
         table = text_table(("File", "Event", "From", "Alert", "To", "Detail"), ())
         for event in found:
-            detail = f"{event.risk} risk, confidence {event.confidence:.2f}" if event.risk else event.label
+            detail = detail_of(event.risk, event.confidence, event.label)
             times = (clock(seconds or 0) for seconds in (event.start_s, event.alert_s, event.end_s))
             cells = (event.source, event.type, *times, detail)
             table.add_row(*(Text(printable(cell)) for cell in cells), style=_COLOURS.get(event.risk or ""))

@@ -1,6 +1,5 @@
 """Makes each event's thumbnail, its picture of where the model looked, and its clip."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from edge_tad.arrays import Array
 from edge_tad.errors import VideoError
 from edge_tad.events import INCIDENTS, Event
 from edge_tad.files import written_whole
+from edge_tad.keys import key_of
 from edge_tad.outputs.movie import write_movie
 from edge_tad.outputs.overlay import boxed, jpeg, upright
 from edge_tad.pipeline.pieces import Piece, read_pieces
@@ -53,7 +53,7 @@ def moments_of(scanned: Scanned) -> list[Moment]:
 
 def annotated_name(source: str) -> str:
     stem = "".join(letter if letter.isalnum() else "_" for letter in Path(source).stem)[:50]
-    return f"{ANNOTATED}/{stem}-{hashlib.sha256(ascii(source).encode()).hexdigest()[:16]}.mp4"
+    return f"{ANNOTATED}/{stem}-{key_of(source, 16)}.mp4"
 
 
 def media_of(scanned: Scanned, annotated: bool) -> list[str]:

@@ -1,7 +1,6 @@
 """Makes the two built-in bundles from labelled clips: `python -m edge_tad.training.builtin --help`."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,6 +19,7 @@ from edge_tad.bundle.manifest import FORMAT_VERSION, Calibration, Camera, Manife
 from edge_tad.bundle.reading import BUILT_IN, Bundle
 from edge_tad.bundle.writing import NewGraph, write_bundle
 from edge_tad.demo.video import demo_frames
+from edge_tad.device import cores
 from edge_tad.evaluation.datasets import read_clips
 from edge_tad.evaluation.manifest import Clip
 from edge_tad.evaluation.traces import fingerprint
@@ -116,7 +116,7 @@ def _road_users(clips: Sequence[Clip], yolox: Path, work: Path, steps: int) -> N
 
 
 def _replayed(clips: Sequence[Clip], new_stepper: Callable[[], Stepper[T]]) -> list[Replay[T]]:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(cores()) as pool:
         each = pool.map(lambda clip: list(replays(clip, _TAKES[clip.camera], new_stepper)), thinned(clips))
         return [replay for takes in each for replay in takes]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from edge_tad.arrays import Array
+from edge_tad.files import written_whole
 
 
 class FrameStore:
@@ -24,8 +25,8 @@ class FrameStore:
                 path.unlink()
                 self.rows: Array = np.zeros((0, 0))
                 return
-            np.save(partial := path.with_suffix(".partial.npy"), np.array(rows, float))
-            partial.replace(index)
+            with written_whole(index) as partial:
+                np.save(partial, np.array(rows, float))
         self.rows = np.load(index)
 
     def run(self, last: int, length: int) -> Array:

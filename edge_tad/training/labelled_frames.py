@@ -1,7 +1,6 @@
 """Runs the teacher over clips, and keeps the frames and labels on disk."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from edge_tad.arrays import Array
+from edge_tad.device import cores
 from edge_tad.evaluation.manifest import Clip
+from edge_tad.files import written_whole
 from edge_tad.road_users.small import Backdrop
 from edge_tad.training.teacher import Teacher, labels_along_tracks, labels_of_stills
 from edge_tad.video.file import VideoFile
@@ -33,7 +34,7 @@ class LabelledClip:
 
 def label_clips(clips: Sequence[Clip], yolox: Path, cache: Path) -> list[LabelledClip]:
     cache.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(cores()) as pool:
         return list(pool.map(lambda clip: _labelled(clip, yolox, cache), clips))
 
 
@@ -57,7 +58,7 @@ def _labelled(clip: Clip, yolox: Path, cache: Path) -> LabelledClip:
             found.append(teacher.look(frame))
         labels = [labels_of_stills(users) for users in found] if still else labels_along_tracks(found)
         rows = np.concatenate([np.insert(rows, 0, index, axis=1) for index, rows in enumerate(labels)])
-        np.savez(partial := stored.with_suffix(".partial.npz"), planes=np.stack(planes), labels=rows)
-        partial.replace(stored)
+        with written_whole(stored) as partial:
+            np.savez(partial, planes=np.stack(planes), labels=rows)
     with np.load(stored) as arrays:
         return LabelledClip(clip.scene, still, arrays["planes"], arrays["labels"].astype(np.float32))

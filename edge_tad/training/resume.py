@@ -1,6 +1,5 @@
 """Keeps a training run on disk, so that the same command carries on after a kill."""
 
-import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +8,15 @@ from typing import Any
 
 import torch
 
+from edge_tad.files import written_whole
+from edge_tad.keys import key_of
+
 
 @contextmanager
 def workspace(out: Path, *job: object) -> Iterator[Path]:
     """A folder beside `out`, which stays until the job is done. Another `job` gets another folder."""
     root = out.resolve().with_name(f"{out.resolve().name}.unfinished")
-    folder = root / hashlib.sha256(ascii(job).encode()).hexdigest()[:12]
+    folder = root / key_of(job, 12)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         yield folder
@@ -40,6 +42,6 @@ class Progressing:
 
     def save(self, step: int) -> None:
         state = {"network": self._network.state_dict(), "optimiser": self._optimiser.state_dict()}
-        torch.save({**state, "step": step, "notes": self.notes}, partial := self._path.with_suffix(".partial"))
-        partial.replace(self._path)
+        with written_whole(self._path) as partial:
+            torch.save({**state, "step": step, "notes": self.notes}, partial)
         self.step = step
