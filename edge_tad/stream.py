@@ -95,7 +95,6 @@ class Stream:
         self._recent: deque[tuple[Frame, Thumbnail]] = deque(maxlen=_REMEMBERED_FRAMES)
         self._last: TimedFrame | None = None
         self._held: Observation | None = None  # the last judged frame
-        self._look_ahead: Callable[[Frame], object] | None = None
         self._frames_in_slot = 0
         self._closed = False
 
@@ -159,8 +158,8 @@ class Stream:
     def prepare(self, picture: Picture, time_ns: int) -> Prepared:
         """The first half of `see`, with the networks that are sure to be needed. Another thread may call it, ahead."""
         prepared = self._prepared(picture, time_ns)
-        if prepared.sample and (look_ahead := self._look_ahead):
-            look_ahead(prepared.sample[0])
+        if prepared.sample and (judge := self._judges.get(self.camera)):
+            judge.look_ahead(prepared.sample[0])
         return prepared
 
     def score(self, prepared: Prepared) -> Result:
@@ -240,7 +239,6 @@ class Stream:
             missed = (each for each in self._recent if each[0].time_s > judge.seen_s and each[0].time_s >= since_s)
             observations = [judge.see(*each).with_accidents_only() for each in missed]
             observations.append(judge.see(frame, thumbnail, kind.panning_since_s if kind.camera == "fixed" else None))
-            self._look_ahead = judge.look_ahead
         self._recent.append((frame.detached(self._needs_colour and not kind.settled), thumbnail))
         return observations
 

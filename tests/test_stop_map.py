@@ -23,7 +23,7 @@ def visits(cars, drives=True, crash_at_s=None):
         box = np.tile(STOP_LINE - [behind, 0], 2) + np.array([-15, -10, 15, 10])
         velocity = np.array([[2.0 * (behind > 0), 0]])
         seen = slice(int(car < cars))
-        traffic = Traffic(np.array([car])[seen], box[seen], velocity[seen], np.zeros(0), np.zeros(2))
+        traffic = Traffic(np.array([car])[seen], box[seen], velocity[seen], now=None)
         learning.step(traffic, index / 10, is_accident=index / 10 == crash_at_s)
     return learning
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from edge_tad.arrays import Array
 from edge_tad.perception.boxes import Traffic, box_iou, centres, sizes
-from edge_tad.perception.patches import patch_distance
+from edge_tad.perception.patches import Snapshot, patch_distance
 from edge_tad.video.pictures import HEIGHT, WIDTH
 
 _AT_REST = 0.12  # sizes a second
@@ -55,7 +55,7 @@ class _Standing:
     heading: Array  # of unit length
     since_s: float
     seen_s: float
-    look: tuple[Array, Array]  # a frame that shows it, and that frame's offset
+    look: Snapshot  # a frame that shows it
     patience_s: float
     passing: set[int] = field(default_factory=set)
     sighted: float = 0.0  # a running share of the looks in which the detector saw a vehicle there
@@ -69,7 +69,7 @@ class StoppedVehicles:
         self._standing: list[_Standing] = []
         self._waits: deque[Array] = deque(maxlen=_MOST_WAITS)  # where vehicles stood and then drove on
         self._passages: deque[tuple[int, Array]] = deque(maxlen=_MOST_PASSAGES)  # a moving track, and its box
-        self._earlier: deque[tuple[Array, Array]] = deque(maxlen=_EARLIER_LOOKS)
+        self._earlier: deque[Snapshot] = deque(maxlen=_EARLIER_LOOKS)
 
     def forget_tracks(self) -> None:
         self._came_from.clear()
@@ -95,7 +95,7 @@ class StoppedVehicles:
 
     def _notice(self, traffic: Traffic, speeds: Array, time_s: float) -> None:
         """Vehicles that have just come to rest."""
-        middles = centres(traffic.boxes_xyxy) - traffic.offset
+        middles = centres(traffic.boxes_xyxy) - traffic.now.offset
         ids = traffic.ids.tolist()
         self._came_from = {
             track: self._came_from.get(track, middle) for track, middle in zip(ids, middles, strict=True)
@@ -112,15 +112,14 @@ class StoppedVehicles:
                 and self._is_new(traffic, box)
             ):
                 patience_s = _IN_LANE_S if self._driven_through(box, ids[index]) else _ASIDE_S
-                look = traffic.levels, traffic.offset
                 self._standing.append(
-                    _Standing(box.copy(), ways[index] / lengths[index], time_s, time_s, look, patience_s)
+                    _Standing(box.copy(), ways[index] / lengths[index], time_s, time_s, traffic.now, patience_s)
                 )
 
     def _is_new(self, traffic: Traffic, box_xyxy: Array) -> bool:
         """Or a track has slipped onto a parked vehicle or a caption."""
-        earlier = [(then, was - traffic.offset) for then, was in list(self._earlier)[::4]]
-        return bool(earlier) and patch_distance(traffic.levels, box_xyxy[None], earlier).max() > _GONE
+        earlier = list(self._earlier)[::4]
+        return bool(earlier) and patch_distance(traffic.now, box_xyxy[None], earlier).max() > _GONE
 
     def _driven_through(self, box_xyxy: Array, own: int) -> bool:
         tracks = np.array([track for track, _ in self._passages])
@@ -131,17 +130,15 @@ class StoppedVehicles:
     def _look(self, traffic: Traffic, speeds: Array, time_s: float) -> None:
         """A track does not last through minutes of passing traffic, so each vehicle is known by its look."""
         for vehicle in self._standing:
-            then, was = vehicle.look
-            box = vehicle.box_xyxy
-            box = box + np.tile(traffic.offset - was, 2)
-            if (change := patch_distance(traffic.levels, box[None], [(then, was - traffic.offset)])[0, 0]) < _GONE:
+            box = vehicle.box_xyxy + np.tile(traffic.now.offset - vehicle.look.offset, 2)
+            if (change := patch_distance(traffic.now, box[None], [vehicle.look])[0, 0]) < _GONE:
                 vehicle.seen_s = time_s
             sighted = (box_iou(box[None], traffic.boxes_xyxy[speeds < _DRIVING / 2]) > 0.5).any()
             vehicle.sighted += 0.1 * (sighted - vehicle.sighted)
             if sighted and change < _GONE / 4:  # it follows the light
                 vehicle.box_xyxy = box
-                vehicle.look = (traffic.levels, traffic.offset)
-        self._earlier.append((traffic.levels, traffic.offset))
+                vehicle.look = traffic.now
+        self._earlier.append(traffic.now)
         gone = [vehicle for vehicle in self._standing if time_s - vehicle.seen_s > _HIDDEN_S]
         self._waits += [each.box_xyxy for each in gone if _WAIT_S < each.seen_s - each.since_s < _ALONE_S]
         self._standing = [vehicle for vehicle in self._standing if time_s - vehicle.seen_s <= _HIDDEN_S]

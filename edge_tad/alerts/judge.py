@@ -1,7 +1,7 @@
 """Takes one camera's frames through the gate and one model, to scores and findings. Calm frames may be skipped."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import cv2
@@ -41,7 +41,7 @@ def _skipped_s(status: FrameStatus, last: ScorerOutput, calm_below: float) -> fl
     """For how long `last` may stand for later frames too. A scorer that follows road users needs each that moves."""
     if last.strength >= calm_below:
         return 0
-    return _STILL_STEP_S if status.still_s >= _STILL_S else _MOVING_STEP_S if last.on_skip else 0
+    return _STILL_STEP_S if status.still_s >= _STILL_S else _MOVING_STEP_S if last.may_skip else 0
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,6 @@ class Judge:
         calibration = model.manifest.calibration
         calm_below = (calibration.typical + calibration.low) / 2 if skip else -math.inf
         self.seen_s = -math.inf  # the time of its last frame
-        self.look_ahead: Callable[[Frame], object] | None = None  # the scorer's, while no frame is likely to be skipped
         self._model = model
         self._camera = model.manifest.camera
         zones = zones if self._camera == "fixed" else Zones()
@@ -92,6 +91,7 @@ class Judge:
         self._undecided: list[Finding] = []  # the accident that it would be, if no more of it were seen
         self._gate = FrameGate(self._camera)
         self._scorer: Scorer | None = None
+        self._is_eager = False  # the next frames are unlikely to be skipped
         self._scored: tuple[Frame, ScorerOutput] | None = None  # the scorer's last frame
         self._incidents: list[Finding] = []
         self._forget_the_road()
@@ -129,6 +129,11 @@ class Judge:
         """For when it has been decided, so that it is not reported twice."""
         self._undecided = []
 
+    def look_ahead(self, frame: Frame) -> None:
+        """From any thread. A GPU is the bottleneck whichever thread feeds it, so it gains nothing."""
+        if self._is_eager and not self._model.on_gpu and (scorer := self._scorer):
+            scorer.look_ahead(frame)
+
     def see(self, frame: Frame, thumbnail: Thumbnail, panning_since_s: float | None = None) -> Observation:
         self.seen_s = frame.time_s
         status = self._gate.see(frame, thumbnail, panning=panning_since_s is not None)
@@ -140,18 +145,13 @@ class Judge:
             self.drop_candidate()
         output = self._score(status) if status.usable else None
         score = score_of(output.strength, self._model.manifest.calibration) if output else None
-        self.look_ahead = None
+        self._is_eager = output is not None and not _skipped_s(status, output, self._options.calm_below)
         if output:
-            # A GPU is the bottleneck, whichever thread feeds it.
-            if not (self._model.on_gpu or _skipped_s(status, output, self._options.calm_below)):
-                self.look_ahead = output.look_ahead
             findings += self._scorer_findings(output, frame.time_s)
         findings += [replace(each, if_it_ends=True) for each in self._undecided]
         findings += self._incident_findings(status, output.traffic if output else None)
         motion_step_s = self._gate.freeze_detector.motion_step_s
-        # A caller may keep a result for long, or pickle it, so it must not hold on to the scorer.
-        plain = output and replace(output, look_ahead=None, on_skip=None)
-        return Observation(frame.time_s, self._camera, score, plain, tuple(findings), breaks, motion_step_s)
+        return Observation(frame.time_s, self._camera, score, output, tuple(findings), breaks, motion_step_s)
 
     def _score(self, status: FrameStatus) -> ScorerOutput | None:
         frame = status.frame
@@ -161,8 +161,8 @@ class Judge:
         if self._scored:
             last_frame, last = self._scored
             if frame.time_s - last_frame.time_s < _skipped_s(status, last, self._options.calm_below):
-                if last.on_skip:
-                    last.on_skip(frame)
+                if last.may_skip:
+                    self._scorer.skip(frame)
                 return replace(last, skipped=True)
         output = self._scorer.step(frame)
         if output and math.isnan(output.strength):

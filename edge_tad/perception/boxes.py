@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from edge_tad.arrays import Array
+from edge_tad.perception.patches import Snapshot
 from edge_tad.video.frames import Frame
 
 KINDS = ("vehicle", "two_wheeler", "person")
@@ -93,5 +94,4 @@ class Traffic:
     ids: Array  # (n,); they start again after a break in the video
     boxes_xyxy: Array  # (n, 4), on the canvas
     velocities: Array  # (n, 2), in each one's own sizes a second, with the camera's shake taken out
-    levels: Array  # the frame's `blur_levels`
-    offset: Array  # (2,): how far wind has pushed the picture since the last break
+    now: Snapshot

@@ -94,11 +94,9 @@ def follow(last: Array, current: Array, boxes_xyxy: Array, predicted_steps: Arra
     )
 
 
-def patch_distance(current: Array, boxes_xyxy: Array, others: Sequence[tuple[Array, Array]]) -> Array:
-    """The mismatch of each box with the same place in other frames, each with its shift: (others, n)."""
-    centres, pitch = _grid(boxes_xyxy)
-    views, shifts = zip((current, np.zeros(2)), *others, strict=True)
-    patches = _sample(views, centres + np.array(shifts)[:, None], pitch, _AXIS[_REACH:-_REACH])
+def patch_distance(now: Snapshot, boxes_xyxy: Array, earlier: Sequence[Snapshot]) -> Array:
+    """The mismatch of each box with the same place in each earlier frame: (earlier, n)."""
+    patches = _same_places(now, boxes_xyxy, earlier)
     patches -= (patches * _MASK).sum(axis=(2, 3), keepdims=True)
     variances: Array = (patches**2 * _MASK).sum(axis=(2, 3))
     variance = variances[0]
@@ -112,16 +110,21 @@ def new_shares(now: Snapshot, boxes_xyxy: Array, earlier: Sequence[Snapshot], co
 
     It goes sample by sample, as passing traffic changes some of a pole's or a wall's patch in every frame.
     """
-    centres, pitch = _grid(boxes_xyxy)
-    views = now, *earlier
-    shifts = np.array([each.offset - now.offset for each in views])
-    patches = _sample([each.levels for each in views], centres + shifts[:, None], pitch, _AXIS[_REACH:-_REACH])
+    patches = _same_places(now, boxes_xyxy, earlier)
     gains = np.clip([(now.brightness + 1) / (each.brightness + 1) for each in earlier], 1 / _MOST_GAIN, _MOST_GAIN)
     changes = np.abs(patches[1:] * gains[:, None, None, None] - patches[0])
     least = changes.min(axis=0, where=counts.T[..., None, None], initial=np.inf)
     deviations = patches[0] - (patches[0] * _MASK).sum(axis=(1, 2), keepdims=True)
     spread = np.sqrt((deviations**2 * _MASK).sum(axis=(1, 2), keepdims=True))
     return ((least > _NEW_SPREAD * spread + _NEW_LEVELS) * _MASK).sum(axis=(1, 2))
+
+
+def _same_places(now: Snapshot, boxes_xyxy: Array, earlier: Sequence[Snapshot]) -> Array:
+    """The patches in the boxes now, and then wherever those places lay in each earlier frame."""
+    centres, pitch = _grid(boxes_xyxy)
+    views = now, *earlier
+    shifts = np.array([each.offset - now.offset for each in views])
+    return _sample([each.levels for each in views], centres + shifts[:, None], pitch, _AXIS[_REACH:-_REACH])
 
 
 def _grid(boxes_xyxy: Array) -> tuple[Array, Array]:

@@ -42,7 +42,7 @@ class Scene:
     def traffic(self) -> Traffic:
         vehicles = self.tracks[trusted(self.tracks)]
         velocities = smoothed_velocities(vehicles, frames=SMOOTHED_FRAMES + 2)[:, 0]
-        return Traffic(vehicles["id"], vehicles["box"], velocities, self.now.levels, self.now.offset)
+        return Traffic(vehicles["id"], vehicles["box"], velocities, self.now)
 
 
 class Perception:
@@ -111,8 +111,7 @@ class Perception:
             # The second is used early, as a camera's exposure is often still settling in its first frame.
             kept = list(self._kept)[::2]
             earlier = kept[: max(min(len(kept) - 1, 2), len(kept) - _TOO_RECENT, 1)]
-            others = [(each.levels, each.offset - snapshot.offset) for each in (*earlier, self._latest[0])]
-            distances = patch_distance(snapshot.levels, tracks["box"][slow], others)
+            distances = patch_distance(snapshot, tracks["box"][slow], [*earlier, self._latest[0]])
             now[slow, NOVELTY] = distances[:-1].min(axis=0)
             now[slow, RESTLESSNESS] = distances[-1]
 

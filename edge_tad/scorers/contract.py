@@ -1,11 +1,11 @@
 """What every scorer offers."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from time import perf_counter
-from typing import Protocol
 
 from edge_tad.arrays import Array
 from edge_tad.events import Box, Track
@@ -39,10 +39,7 @@ class ScorerOutput:
     label: str | None = None
     raw: float | None = None  # a published method's own value for this frame, where the strength smooths it
     skipped: bool = False  # the frame was not scored, and the last output stood in
-    # From a scorer that can do without the next frames, even if they move. It is handed each one that is skipped.
-    on_skip: Callable[[Frame], None] | None = None
-    # The part of scoring a later frame that needs no earlier one. A file's decoding thread calls it ahead of time.
-    look_ahead: Callable[[Frame], object] | None = None
+    may_skip: bool = False  # the scorer can do without the next frames, even if they move
     heat: Callable[[], Array] | None = None  # where the evidence lies, over the canvas at any size; 0 or more
     traffic: Traffic | None = None  # from a scorer that follows vehicles
     tracks: tuple[Track, ...] = ()
@@ -62,11 +59,18 @@ class StreamOptions:
     track_ids: Iterator[int] = field(default_factory=count)
 
 
-class Scorer(Protocol):
+class Scorer(ABC):
     """Sees one unbroken run of frames. After a gap or a cut, a new scorer takes over."""
 
+    @abstractmethod
     def step(self, frame: Frame) -> ScorerOutput | None:
         """None while it warms up."""
+
+    def skip(self, frame: Frame) -> None:  # noqa: B027
+        """Takes note of a frame that is skipped after `may_skip`."""
+
+    def look_ahead(self, frame: Frame) -> None:  # noqa: B027
+        """The part of scoring a later frame that needs no earlier one. A file's decoding thread calls it early."""
 
 
 # Holds the loaded networks, which all of its scorers share.

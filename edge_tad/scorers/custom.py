@@ -23,7 +23,7 @@ from edge_tad.inference.manifest import (
     Provenance,
     Window,
 )
-from edge_tad.scorers.contract import ScorerFactory, ScorerOutput, StreamOptions
+from edge_tad.scorers.contract import Scorer, ScorerFactory, ScorerOutput, StreamOptions
 from edge_tad.scorers.loading import Loader
 from edge_tad.scorers.tthf import strength_of
 from edge_tad.video.clock import PERIOD_S, slot
@@ -75,7 +75,7 @@ def value_of(output: Array, window: Window) -> float:
     return 1 - value if window.index_is_normal else value
 
 
-class WindowScorer:
+class WindowScorer(Scorer):
     """Each place in the window takes the sampled frame that is nearest to it in time."""
 
     def __init__(self, window: Window, spec: ResizeSpec, runner: Runner, options: StreamOptions) -> None:
@@ -145,7 +145,7 @@ def python_model(
     return manifest, lambda options: _PythonScorer(new_scorer(), ResizeSpec(*size, "rgb"), options)
 
 
-class _PythonScorer:
+class _PythonScorer(Scorer):
     def __init__(self, scorer: FrameScorer, spec: ResizeSpec, options: StreamOptions) -> None:
         self._scorer = scorer
         self._spec = spec

@@ -10,7 +10,7 @@ from edge_tad.perception.camera_motion import CELLS
 from edge_tad.perception.scene import Perception, Scene
 from edge_tad.perception.stop_map import StopMap
 from edge_tad.scorers.collision_course import WARNING_FEATURES, WarningFeatures, listed_tracks
-from edge_tad.scorers.contract import ScorerFactory, ScorerOutput, StreamOptions
+from edge_tad.scorers.contract import Scorer, ScorerFactory, ScorerOutput, StreamOptions
 from edge_tad.scorers.fixed import NO_WRECKS, WRECK_FEATURES, TrackFeatures
 from edge_tad.scorers.heads import Candidates, LinearHead, strongest
 from edge_tad.scorers.impact_features import AFTERMATH_FEATURES, IMPACT_FEATURES, Aftermath, ImpactCues, ImpactFeatures
@@ -62,7 +62,7 @@ class DashcamFeatures:
         return Measured(cues, wrecks, courses) if cues else None
 
 
-class DashcamScorer:
+class DashcamScorer(Scorer):
     def __init__(
         self, heads: Mapping[str, LinearHead], new_detector: Callable[[], ObjectDetector], options: StreamOptions
     ) -> None:
@@ -78,17 +78,16 @@ class DashcamScorer:
         if measured is None or scene.motion is None:
             return None
         own = self._aftermath.step(measured.cues)
-        crashes = {"aftermath": own, "wreck": measured.wrecks}
-        output = strongest(self._heads, crashes, frame)
-        if_it_ends = strongest(self._heads, {name: each.settled(HEADS[name]) for name, each in crashes.items()}, frame)
+        output = strongest(self._heads, {"aftermath": own, "wreck": measured.wrecks}, frame)
         threat = strongest(self._heads, {"warning": measured.courses}, frame)
         self._stopwatch.lap("heads")
         is_own = output.label == own.label
         return replace(
             output,
             heat=partial(scene.motion.intrusion.reshape, CELLS[::-1]) if is_own else output.heat,
-            look_ahead=self._perception.look_ahead,
-            if_it_ends=if_it_ends,
             threat_xyxy=threat.box_xyxy if threat.strength >= 0 else None,
             tracks=listed_tracks(scene),
         )
+
+    def look_ahead(self, frame: Frame) -> None:
+        self._perception.look_ahead(frame)

@@ -29,7 +29,7 @@ from edge_tad.perception.tracker import (
     window_means,
 )
 from edge_tad.scorers.collision_course import listed_tracks
-from edge_tad.scorers.contract import ScorerFactory, ScorerOutput, StreamOptions
+from edge_tad.scorers.contract import Scorer, ScorerFactory, ScorerOutput, StreamOptions
 from edge_tad.scorers.heads import Candidates, FeatureScale, LinearHead, Range, RecentMean, strongest
 from edge_tad.scorers.loading import Loader
 from edge_tad.video.clock import PERIOD_S
@@ -69,6 +69,7 @@ _SCALE = FeatureScale(
 )
 WRECK_FEATURES = (*_SCALE.names, "not_yet_standing")
 NO_WRECKS = Candidates(np.zeros((0, len(WRECK_FEATURES)), np.float32), np.zeros((0, 4), np.float32), np.zeros(0))
+_WAITING = WRECK_FEATURES.index("not_yet_standing")
 _MEETING = [WRECK_FEATURES.index(name) for name in ("closing", "crossing")]
 _JOLT = [WRECK_FEATURES.index(name) for name in ("both_jolted", "momentum_exchanged", "abruptness", "swerve")]
 _LEAST_AGE = 5  # frames
@@ -180,7 +181,8 @@ class TrackFeatures:
         if len(lasting):
             onsets_s = np.where(traces["closing"] > _DRIVING, left_s["closing"], left_s["speed"])[lasting]
         label = "collision" if scene.motion is None else "collision between others"
-        return Candidates(_without_passers_by(rows), vehicles.tracks["box"][chosen[lasting]], onsets_s, label)
+        boxes = vehicles.tracks["box"][chosen[lasting]]
+        return Candidates(_without_passers_by(rows), boxes, onsets_s, label, _WAITING)
 
     def _propose(self, vehicles: _Vehicles) -> tuple[Array, dict[str, Array], dict[str, Array]]:
         """The first stage: the indices of its candidates, the traces near each, and when they were left."""
@@ -240,10 +242,11 @@ def _motion_features(vehicles: _Vehicles, chosen: Array) -> dict[str, Array]:
 def _new_shares(scene: Scene, tracks: Array) -> Array:
     """Against the frames in which each vehicle was elsewhere. A track that slipped onto the roadside shows little."""
     frames_ago = np.array([scene.now.number - each.number for each in scene.earlier])
-    ways = tracks["past"][:, :, :2].cumsum(axis=1)[:, (frames_ago - 1).clip(0, HISTORY - 1)] * PERIOD_S
+    steps = tracks["past"][:, :, :2] * PERIOD_S
+    ways = (np.arange(HISTORY) < frames_ago[:, None]) @ steps
     was_away = (np.hypot(ways[..., 0], ways[..., 1]) > _AWAY) | (frames_ago > tracks["age"][:, None] + _UNSEEN_FRAMES)
     was_away[:, 0] = True  # the oldest frame always counts
-    return new_shares(scene.now, tracks["box"], scene.earlier, was_away & (frames_ago > 0))
+    return new_shares(scene.now, tracks["box"], scene.earlier, was_away)
 
 
 def _cross(first: Array, second: Array) -> Array:
@@ -283,7 +286,7 @@ class FixedFeatures:
         return candidates if self._frames > _WARM_UP_FRAMES else None
 
 
-class FixedScorer:
+class FixedScorer(Scorer):
     def __init__(
         self, heads: dict[str, LinearHead], new_detector: Callable[[], ObjectDetector], options: StreamOptions
     ) -> None:
@@ -299,12 +302,8 @@ class FixedScorer:
             return None
         watched = candidates.only(self._options.zones.hold(frame, candidates.boxes_xyxy))
         output = strongest(self._heads, {"wreck": watched}, frame)
-        if_it_ends = strongest(self._heads, {"wreck": watched.settled(WRECK_FEATURES)}, frame)
         self._options.stopwatch.lap("heads")
-        return replace(
-            output,
-            if_it_ends=if_it_ends,
-            look_ahead=self._perception.look_ahead,
-            traffic=scene.traffic(),
-            tracks=listed_tracks(scene),
-        )
+        return replace(output, traffic=scene.traffic(), tracks=listed_tracks(scene))
+
+    def look_ahead(self, frame: Frame) -> None:
+        self._perception.look_ahead(frame)

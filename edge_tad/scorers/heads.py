@@ -14,10 +14,8 @@ from edge_tad.video.frames import Frame
 from edge_tad.video.pictures import HEIGHT, WIDTH
 
 CALM = -12.0  # the strength of a frame with no candidate
-# These hold a candidate back until what follows it has been seen, unless it is violent.
-_WAITING_FEATURES = {"unconfirmed": -4.5, "not_yet_standing": -3.5}
 # No clip is long enough to teach these, so their weights are set, and every fit holds them.
-HELD_FEATURES = {"usual_stop": 2.0, **_WAITING_FEATURES}
+HELD_FEATURES = {"usual_stop": 2.0, "unconfirmed": -4.5, "not_yet_standing": -3.5}
 
 
 @dataclass(frozen=True)
@@ -55,13 +53,22 @@ class Candidates:
     boxes_xyxy: Array  # (n, 4), on the canvas; NaN where no road user was seen
     onsets_s: Array  # (n,)
     label: str = "collision"
+    waiting: int | None = None  # the feature that holds them back until what follows is seen, unless they are violent
 
     def only(self, chosen: Array) -> "Candidates":
         return replace(self, rows=self.rows[chosen], boxes_xyxy=self.boxes_xyxy[chosen], onsets_s=self.onsets_s[chosen])
 
-    def settled(self, features: Sequence[str]) -> "Candidates":
-        """For when no more video will come: they are no longer held back until what follows is seen."""
-        return replace(self, rows=self.rows * np.array([name not in _WAITING_FEATURES for name in features]))
+    @property
+    def is_waiting(self) -> bool:
+        return self.waiting is not None and bool(self.rows[:, self.waiting].any())
+
+    def settled(self) -> "Candidates":
+        """For when no more video will come: they are no longer held back."""
+        if not self.is_waiting:
+            return self
+        rows = self.rows.copy()
+        rows[:, self.waiting] = 0
+        return replace(self, rows=rows)
 
 
 class RecentMean:
@@ -121,7 +128,9 @@ def strongest(heads: Mapping[str, LinearHead], candidates: Mapping[str, Candidat
                 heat=partial(_painted, proposed.boxes_xyxy, strengths),
                 rows=rows,
             )
-    return output
+    if not any(candidates[name].is_waiting for name in rows):
+        return output
+    return replace(output, if_it_ends=strongest(heads, {name: candidates[name].settled() for name in rows}, frame))
 
 
 def _painted(boxes_xyxy: Array, strengths: Array) -> Array:

@@ -85,6 +85,7 @@ AFTERMATH_FEATURES = (
     *(f"{cue}_at_impact" for cue in _AT_IMPACT_CUES),
     "threat_at_impact",
 )
+_WAITING = AFTERMATH_FEATURES.index("unconfirmed")
 
 _AHEAD = np.exp(-((X / 0.55) ** 2) - ((Y - 0.1) / 0.4) ** 2)  # where the vehicle is going
 _NEAR = np.exp(-((X / 1.1) ** 2) - ((Y - 0.15) / 0.4) ** 2)  # and what passes the bonnet's corners
@@ -180,7 +181,8 @@ class Aftermath:
         since = (cues.now - before.lately)[_PACE] * waited
         row = np.concatenate([[strongest, waited, 1 - waited], since, cues.now[_PACE] * waited, at_impact.max(axis=0)])
         box = around[int(at_impact[:, _AT_IMPACT_CUES.index("height_near")].argmax())].nearest_xyxy
-        return Candidates(row[None].astype(np.float32), box[None], np.array([history[peak].time_s - _LAG_S]))
+        onsets_s = np.array([history[peak].time_s - _LAG_S])
+        return Candidates(row[None].astype(np.float32), box[None], onsets_s, waiting=_WAITING)
 
 
 def _flow_cues(motion: Motion, last: Motion) -> dict[str, float]:

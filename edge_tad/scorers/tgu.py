@@ -17,7 +17,7 @@ from edge_tad.inference.cuda.memory import DeviceArray, Tensor, on_device, stack
 from edge_tad.inference.manifest import Manifest
 from edge_tad.perception.boxes import Detections, ObjectDetector
 from edge_tad.perception.yolo import Yolo
-from edge_tad.scorers.contract import ScorerFactory, ScorerOutput, StreamOptions
+from edge_tad.scorers.contract import Scorer, ScorerFactory, ScorerOutput, StreamOptions
 from edge_tad.scorers.loading import Loader
 from edge_tad.video.frames import Frame
 from edge_tad.video.pictures import HEIGHT, WIDTH, ResizeSpec
@@ -123,7 +123,7 @@ class _KeptFrame:
     skipped: bool = False  # then its error is the last one that was measured
 
 
-class TguScorer:
+class TguScorer(Scorer):
     """After a frame that is not calm, it does the work that was skipped, so that skipping moves no alert."""
 
     def __init__(
@@ -155,17 +155,16 @@ class TguScorer:
             box_xyxy=None if worst is None else frame.in_picture(worst * _CANVAS_XYXY / self._side),
             label="unexpected motion",
             raw=prediction.error,
-            on_skip=self._skip if prediction.error < self._options.calm_below else None,
-            look_ahead=self._look_ahead,
+            may_skip=prediction.error < self._options.calm_below,
             heat=prediction.heat,
         )
 
-    def _look_ahead(self, frame: Frame) -> None:
+    def look_ahead(self, frame: Frame) -> None:
         frame.rendered(resize_spec(self._side))
         if self._detector:
             self._detector.look_ahead(frame)
 
-    def _skip(self, frame: Frame) -> None:
+    def skip(self, frame: Frame) -> None:
         last_error = self._frames[-1].error
         kept = self._keep(frame, skipped=True)
         kept.error = last_error

@@ -12,7 +12,7 @@ from edge_tad.arrays import Array
 from edge_tad.inference.backends import Runner
 from edge_tad.inference.cuda.memory import Tensor
 from edge_tad.inference.manifest import Manifest
-from edge_tad.scorers.contract import ScorerFactory, ScorerOutput, StreamOptions
+from edge_tad.scorers.contract import Scorer, ScorerFactory, ScorerOutput, StreamOptions
 from edge_tad.scorers.loading import Loader
 from edge_tad.video.frames import Frame
 from edge_tad.video.pictures import HEIGHT, WIDTH, ResizeSpec
@@ -55,7 +55,7 @@ def resize_spec(side: int) -> ResizeSpec:
     return ResizeSpec(side, side, "rgb", pillow=True)
 
 
-class TthfScorer:
+class TthfScorer(Scorer):
     """It never goes back for a skipped frame, so that no frame costs more than one run of each graph."""
 
     def __init__(self, manifest: Manifest, encoder: Runner, temporal: Runner, options: StreamOptions) -> None:
@@ -89,12 +89,14 @@ class TthfScorer:
             box_xyxy=frame.in_picture(attended_box(attention)),
             label=self._prompts[fine[:-1].argmax()],
             raw=float(score),
-            on_skip=self._skip if strength_of(float(score)) < self._options.calm_below else None,
-            look_ahead=self._encoded,
+            may_skip=strength_of(float(score)) < self._options.calm_below,
             heat=partial(np.reshape, attention - attention.min(), (math.isqrt(len(attention)), -1)),
         )
 
-    def _skip(self, frame: Frame) -> None:
+    def look_ahead(self, frame: Frame) -> None:
+        self._encoded(frame)
+
+    def skip(self, frame: Frame) -> None:
         self._keep(frame)
         self._skipped_frames += 1
 

@@ -30,9 +30,9 @@ class Proposed:
     frames: Array  # of each row
 
     @classmethod
-    def of(cls, runs: Iterable[Sequence[Candidates]], features: Sequence[str]) -> "Proposed":
+    def of(cls, runs: Iterable[Sequence[Candidates]]) -> "Proposed":
         """Each run's last candidates are decided on what was seen."""
-        by_frame = [each for run in runs for each in (*run[:-1], run[-1].settled(features))]
+        by_frame = [each for run in runs for each in (*run[:-1], run[-1].settled())]
         frames = np.arange(len(by_frame)).repeat([len(each.rows) for each in by_frame])
         return cls(np.concatenate([each.rows for each in by_frame]), frames)
 
@@ -44,16 +44,15 @@ class Proposed:
 
 def wrecks(replay: Replay) -> Proposed:
     is_dashcam = replay.clip.camera == "dashcam"
-    return Proposed.of(([each.wrecks if is_dashcam else each for each in run] for run in replay.runs), WRECK_FEATURES)
+    return Proposed.of([each.wrecks if is_dashcam else each for each in run] for run in replay.runs)
 
 
 def courses(replay: Replay) -> Proposed:
-    return Proposed.of(([each.courses for each in run] for run in replay.runs), WARNING_FEATURES.names)
+    return Proposed.of([each.courses for each in run] for run in replay.runs)
 
 
 def aftermaths(replay: Replay, first_stage: LinearHead) -> Proposed:
-    runs = (list(map(Aftermath(first_stage).step, (each.cues for each in run))) for run in replay.runs)
-    return Proposed.of(runs, AFTERMATH_FEATURES)
+    return Proposed.of(list(map(Aftermath(first_stage).step, (each.cues for each in run))) for run in replay.runs)
 
 
 def bags(replays: Sequence[Replay], proposed: Sequence[Proposed], name: str) -> list[Bag]:
