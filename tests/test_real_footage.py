@@ -57,10 +57,8 @@ def test_the_same_crash_is_found_however_it_was_recorded(command, shared, faults
     for file, found in files.items():
         assert set(found) - {"collision_warning"} == {"accident", "summary"}, file
         (accident,) = found["accident"]
-        assert accident["start_s"] == pytest.approx(wanted["start_s"], abs=0.3), file
-        # A wreck near the threshold alerts sooner or later in the 1.2 s over which its standing is confirmed.
-        leeway_s = 1.2 if name.startswith("fixed") else 0.3
-        assert accident["alert_s"] == pytest.approx(wanted["alert_s"], abs=leeway_s), file
+        for key in ("start_s", "alert_s"):
+            assert accident[key] == pytest.approx(wanted[key], abs=0.3), (file, key)
 
 
 @pytest.mark.parametrize("name", NORMAL)

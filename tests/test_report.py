@@ -43,8 +43,9 @@ def test_the_picture_of_where_it_looked_is_lit_at_the_event(report):
     (event,) = (each for each in ran.records("accident") if each["box_xyxy"])
     looked, plain = (cv2.imread(str(out / f"media/{event['id']}{kind}.jpg"), 0) for kind in ("-looked", ""))
     gain = cv2.blur(looked, (15, 15)) / (cv2.blur(plain, (15, 15)) + 20.0)
-    left, top, right, bottom = np.round(np.multiply(event["box_xyxy"], gain.shape[::-1] * 2)).astype(int)
-    assert gain[top:bottom, left:right].mean() > 1.5 * np.median(gain)
+    row, column = np.divide(np.unravel_index(gain.argmax(), gain.shape), gain.shape)
+    left, top, right, bottom = event["box_xyxy"]
+    assert left < column < right and top < row < bottom
 
 
 def test_the_spreadsheet_and_the_json_hold_the_same_events_and_names_stay_text(

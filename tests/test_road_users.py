@@ -12,7 +12,7 @@ from edge_tad.inference.backends import cpu_backend
 from edge_tad.perception.boxes import VEHICLE, Detections
 from edge_tad.perception.camera_motion import ShakeEstimator
 from edge_tad.perception.patches import Snapshot, blur_levels, new_shares
-from edge_tad.perception.tracker import PSNR, Tracker
+from edge_tad.perception.tracker import ACROSS, DOWN, Tracker
 from edge_tad.perception.yolo import Yolo
 from edge_tad.video.frames import Preprocessor
 from edge_tad.video.pictures import ArrayPicture
@@ -56,7 +56,7 @@ def test_a_file_that_is_no_yolo_graph_is_refused_with_the_cause(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_track_measures_velocity_through_jittery_and_missing_boxes_and_is_surprised_by_a_stop(seed):
+def test_a_track_measures_velocity_through_jittery_and_missing_boxes_and_sees_a_stop_at_once(seed):
     random = np.random.default_rng(seed)
     tracker = Tracker(sure_score=0.4, ids=count())
     step, place = np.array([random.integers(4, 8), random.integers(-3, 4)]), np.array([40, 110])
@@ -71,7 +71,7 @@ def test_a_track_measures_velocity_through_jittery_and_missing_boxes_and_is_surp
         if index == 19:
             np.testing.assert_allclose(track["velocity"], step * 10, atol=4)
     assert track["id"] == 0
-    assert track["past"][0, PSNR] < track["past"][1:5, PSNR].min() - 3
+    assert np.hypot(*track["past"][0, [ACROSS, DOWN]]) < np.hypot(*track["past"][1, [ACROSS, DOWN]]) / 3
 
 
 def snapshot(gray, number=0, offset=(0, 0)):

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from edge_tad.arrays import Array
+from edge_tad.video.clock import PERIOD_S
 from edge_tad.video.pictures import HEIGHT, WIDTH
 
 SIZE = (WIDTH // 2, HEIGHT // 2)  # all lengths here are in its pixels
@@ -37,6 +38,11 @@ class Motion:
     def shift(self) -> Array:
         """How far the camera's pan and tilt moved the picture, in canvas pixels."""
         return 2 * self.camera[:2]
+
+    @property
+    def growth(self) -> float:
+        """The share by which the whole view grows in a second, as the vehicle advances."""
+        return float(self.camera[3]) / (SIZE[0] / 2) / PERIOD_S
 
     def inside(self, boxes_xyxy: Array) -> tuple[Array, Array]:
         """The mean flow (n, 2) in each box on the canvas, in its pixels, and the rate (n,) at which the box grows."""

@@ -27,7 +27,7 @@ _ROW_SHIFTS = np.stack([np.eye(_WIDE, _SIDE, -shift, np.float32).ravel() for shi
 _GRADIENT = gradient_matrix(_SIDE)
 _SOFT_PITCH, _SOFTEST_PITCH = 1.8, 4.0  # pixels between samples, from which a more blurred level is sampled
 _MOST_GAIN = 2.0  # that automatic exposure may put between two looks at one thing
-_LEAST_ERROR = 4.0  # squared grey levels: sensor noise, which also keeps the PSNR finite
+_LEAST_ERROR = 4.0  # squared grey levels: sensor noise
 _NEW_SPREAD = 0.35  # of a patch's own standard deviation: a sample that changes by this and the next is new
 _NEW_LEVELS = 4.2  # grey levels
 # A far match must be better than a near one by this factor.
@@ -37,7 +37,6 @@ _DETOUR = (1 + 0.02 * (_SHIFTS[:, None] ** 2 + _SHIFTS**2)).astype(np.float32)
 @dataclass(frozen=True)
 class Matches:
     steps: Array  # (n, 2): how far each patch moved, in pixels
-    psnr_db: Array  # (n,): the prediction against the true frame, over the road user alone
     mismatch: Array  # (n,): the error of the best match over the patch's own variance; near 0 for a rigid move
     growth: Array  # (n,): the share by which each patch grew
 
@@ -88,7 +87,6 @@ def follow(last: Array, current: Array, boxes_xyxy: Array, predicted_steps: Arra
     rest = np.maximum(errors[each, rows, columns] - (fine * pull).sum(axis=(1, 2)), 0)
     return Matches(
         steps + fine[:, :2, 0] * pitch,
-        10 * np.log10(255**2 / (errors[:, _REACH, _REACH] + _LEAST_ERROR)),
         (rest + _LEAST_ERROR) / (variance + _LEAST_ERROR),
         fine[:, 2, 0] / _SCALE_RADIUS,
     )

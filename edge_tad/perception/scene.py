@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -38,6 +38,14 @@ class Scene:
     now: Snapshot
     earlier: tuple[Snapshot, ...]  # a few a second, oldest first
     motion: Motion | None  # a dashcam's dense optical flow, from its second frame on
+
+    def since(self, number: int) -> "Scene":
+        """As if the video had begun with that frame."""
+        frames = self.now.number - number
+        tracks = self.tracks.copy()
+        tracks["age"] = np.minimum(tracks["age"], frames)
+        tracks["past"][:, frames + 1 :] = 0
+        return replace(self, tracks=tracks, earlier=tuple(each for each in self.earlier if each.number >= number))
 
     def traffic(self) -> Traffic:
         vehicles = self.tracks[trusted(self.tracks)]
@@ -108,8 +116,8 @@ class Perception:
         now[:, [NOVELTY, RESTLESSNESS]] = 1
         slow = np.flatnonzero(np.hypot(now[:, 0], now[:, 1]) < _SLOW_SPEED)
         if len(slow):
+            kept = list(self._kept)[::2]  # half of them tell as much, and every slow track is compared
             # The second is used early, as a camera's exposure is often still settling in its first frame.
-            kept = list(self._kept)[::2]
             earlier = kept[: max(min(len(kept) - 1, 2), len(kept) - _TOO_RECENT, 1)]
             distances = patch_distance(snapshot, tracks["box"][slow], [*earlier, self._latest[0]])
             now[slow, NOVELTY] = distances[:-1].min(axis=0)

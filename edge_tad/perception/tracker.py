@@ -32,15 +32,14 @@ SMOOTHED_FRAMES = 4
 # What a track records at each frame.
 ACROSS, DOWN = 0, 1  # its velocity, in its own sizes a second, with the camera's turning taken out
 SEEN = 2  # the score of its detection, or 0
-MISMATCH, PSNR = 3, 4  # of its patch against the last frame's
-INSIDE = 5  # pixels from the picture's edge
-SHAPE = 6  # the logarithm of its width over its height
-GROWTH = 7  # of its patch, in a second: one over the time to collision
-NOVELTY = 8  # how unlike its patch is to all that the place showed a few seconds ago; near 0 for the same look
-RESTLESSNESS = 9  # likewise, a moment ago
-FLOW_GROWTH = 10  # the same as dense flow gives it
-HEIGHT_GROWTH = 11  # and as its box does
-_RECORDED = 12
+MISMATCH = 3  # of its patch against the last frame's
+INSIDE = 4  # pixels from the picture's edge
+GROWTH = 5  # of its patch, in a second: one over the time to collision
+NOVELTY = 6  # how unlike its patch is to all that the place showed a few seconds ago; near 0 for the same look
+RESTLESSNESS = 7  # likewise, a moment ago
+FLOW_GROWTH = 8  # the same as dense flow gives it
+HEIGHT_GROWTH = 9  # and as its box does
+_RECORDED = 10
 TRACK = np.dtype(
     [
         ("id", np.int64),
@@ -153,9 +152,7 @@ class Tracker:
         now[:, GROWTH] = matches.growth * held / step_s
         now[:, FLOW_GROWTH] = growth / step_s
         now[:, HEIGHT_GROWTH] = np.log((boxes[:, 3] - boxes[:, 1] + 1) / (before[:, 3] - before[:, 1] + 1)) / step_s
-        now[:, SHAPE] = np.log((boxes[:, 2] - boxes[:, 0] + 1) / (boxes[:, 3] - boxes[:, 1] + 1))
         now[:, MISMATCH] = matches.mismatch
-        now[:, PSNR] = matches.psnr_db
         now[:, INSIDE] = np.minimum(boxes[:, :2], _CANVAS[:, 2:] - boxes[:, 2:]).min(axis=1)
         tracks["past"] = np.concatenate([now[:, None], tracks["past"][:, :-1]], axis=1)
         return columns

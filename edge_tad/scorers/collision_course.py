@@ -18,7 +18,7 @@ from edge_tad.perception.tracker import (
     SEEN,
     growth_rates,
 )
-from edge_tad.scorers.heads import Candidates, FeatureScale, Range, RecentMean
+from edge_tad.scorers.heads import Candidates, FeatureScale, Range
 from edge_tad.video.pictures import WIDTH
 
 # Growth is for each second, and so is one over the time to collision. Distances are in the road user's own sizes.
@@ -28,9 +28,9 @@ WARNING_FEATURES = FeatureScale(
         "steady_growth": Range(0.1, 1.2),
         "lasting_growth": Range(0.1, 1.2),
         "agreed_growth": Range(0.1, 1.5),
+        "latest_growth": Range(0.1, 1.5),
         "looming": Range(4.0, 60.0),
-        "size": Range(18.0, 90.0),
-        "height": Range(20.0, 120.0),
+        "scenery_growth": Range(0.1, 0.5, against=True),  # in a narrow street, all that is parked grows fast
         "miss_distance": Range(0.3, 6.0, against=True),
         "distance_from_path": Range(0.3, 4.0, against=True),
         "inward_speed": Range(0.2, 2.5),
@@ -47,7 +47,7 @@ _LONGEST_TTC_S = 4.0
 _GROWTH_AGE_S = 0.25  # growth is a mean over the last half second, so it tells of this long ago
 _MISSED_BY = 1.2  # sizes: half of it and half of our own vehicle, with a margin
 _LOOK_AHEAD_S = 0.7
-_AVERAGED_FRAMES = 2
+_SCENERY_RATE = 0.3  # of a running mean
 
 
 def listed_tracks(scene: Scene) -> tuple[Track, ...]:
@@ -79,18 +79,19 @@ def _miss_distances(tracks: Array, growth: Array) -> Array:
 
 class WarningFeatures:
     def __init__(self) -> None:
-        self._recent_mean = RecentMean(_AVERAGED_FRAMES)
+        self._scenery_growth = 0.0
 
     def step(self, scene: Scene) -> Candidates:
-        tracks = scene.tracks[_is_measurable(scene.tracks)]
-        growth = growth_rates(tracks)
-        tracks = tracks[growth > 0.1]
+        if scene.motion:
+            self._scenery_growth += _SCENERY_RATE * (scene.motion.growth - self._scenery_growth)
+        growth = growth_rates(scene.tracks)
+        chosen = _is_measurable(scene.tracks) & (growth > 0.1)
+        tracks = scene.tracks[chosen]
         rows = np.zeros((0, len(WARNING_FEATURES.names)), np.float32)
         if len(tracks):
-            rows = WARNING_FEATURES.rows(_measured(tracks, growth[growth > 0.1]))
-        lasting, rows = self._recent_mean.step(tracks["id"], rows)
-        onsets_s = np.full(len(lasting), scene.frame.time_s)
-        return Candidates(rows, tracks["box"][lasting], onsets_s)
+            scenery = {"scenery_growth": np.full(len(tracks), self._scenery_growth)}
+            rows = WARNING_FEATURES.rows(_measured(tracks, growth[chosen]) | scenery)
+        return Candidates(rows, tracks["box"], np.full(len(tracks), scene.frame.time_s))
 
 
 def _measured(tracks: Array, growth: Array) -> dict[str, Array]:
@@ -104,9 +105,8 @@ def _measured(tracks: Array, growth: Array) -> dict[str, Array]:
         "steady_growth": np.sort(past[:, :5, GROWTH], axis=1)[:, 1],
         "lasting_growth": past[:, :10, HEIGHT_GROWTH].mean(axis=1),
         "agreed_growth": np.minimum(past[:, :5, GROWTH].mean(axis=1), past[:, :6, HEIGHT_GROWTH].mean(axis=1)),
+        "latest_growth": growth_rates(tracks, frames=3),
         "looming": growth * size,
-        "size": size,
-        "height": boxes[:, 3] - boxes[:, 1],
         "miss_distance": _miss_distances(tracks, growth),
         "distance_from_path": np.abs(from_middle / size + across * _LOOK_AHEAD_S),
         "inward_speed": -across * np.sign(from_middle),

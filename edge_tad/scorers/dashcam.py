@@ -1,6 +1,5 @@
 """Scores a dashcam's frames: for a crash of its own vehicle, for one between others, and for one that is coming."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,10 +10,10 @@ from edge_tad.perception.scene import Perception, Scene
 from edge_tad.perception.stop_map import StopMap
 from edge_tad.scorers.collision_course import WARNING_FEATURES, WarningFeatures, listed_tracks
 from edge_tad.scorers.contract import Scorer, ScorerFactory, ScorerOutput, StreamOptions
-from edge_tad.scorers.fixed import NO_WRECKS, WRECK_FEATURES, TrackFeatures
 from edge_tad.scorers.heads import Candidates, LinearHead, strongest
 from edge_tad.scorers.impact_features import AFTERMATH_FEATURES, IMPACT_FEATURES, Aftermath, ImpactCues, ImpactFeatures
 from edge_tad.scorers.loading import Loader
+from edge_tad.scorers.wreck_features import NO_WRECKS, WRECK_FEATURES, WreckFeatures
 from edge_tad.video.frames import Frame
 
 HEADS = {
@@ -23,8 +22,7 @@ HEADS = {
     "wreck": WRECK_FEATURES,
     "warning": WARNING_FEATURES.names,
 }
-_CREEPING = 1.0  # speed. Below it the view is much like a fixed camera's, and is judged by the same head too
-_SETTLING_S = 3.0  # when the camera's own vehicle stops, all that it sees seems to stop with it
+_CREEPING = 1.8  # speed. Below it the view is much like a fixed camera's, and is judged by the same head too
 
 
 def load(loader: Loader) -> ScorerFactory:
@@ -43,22 +41,23 @@ class Measured:
 class DashcamFeatures:
     def __init__(self) -> None:
         self.is_driving = False
-        self._drove_s = -math.inf
+        self._stands_from = 0  # a frame's number
         self._impact = ImpactFeatures()
-        self._tracks: TrackFeatures | None = None  # while it stands or creeps
+        self._wrecks: WreckFeatures | None = None  # while it stands or creeps
         self._warning = WarningFeatures()
 
     def step(self, scene: Scene) -> Measured | None:
         courses = self._warning.step(scene)
         cues = self._impact.step(scene, threat=float(courses.rows.sum(axis=1).max(initial=0)) / 2)
-        self.is_driving = cues is not None and cues.speed >= _CREEPING
+        self.is_driving = cues is not None and (cues.speed >= _CREEPING or cues.lit < 1)
         if self.is_driving:
-            self._drove_s = scene.frame.time_s
-            self._tracks = None
+            self._stands_from = scene.now.number + 1
+            self._wrecks = None
             wrecks = NO_WRECKS
         else:
-            self._tracks = self._tracks or TrackFeatures(StopMap())
-            wrecks = self._tracks.step(scene, is_steady=scene.frame.time_s - self._drove_s > _SETTLING_S)
+            self._wrecks = self._wrecks or WreckFeatures(StopMap())
+            # When the camera's own vehicle stops, all that it sees seems to stop with it.
+            wrecks = self._wrecks.step(scene.since(self._stands_from))
         return Measured(cues, wrecks, courses) if cues else None
 
 

@@ -71,25 +71,6 @@ class Candidates:
         return replace(self, rows=rows)
 
 
-class RecentMean:
-    """Averages each track's features over its last few frames. A track counts once it has been in all of them."""
-
-    def __init__(self, frames: int) -> None:
-        self._frames = frames
-        self._recent: dict[int, list[Array]] = {}
-
-    def step(self, ids: Array, rows: Array) -> tuple[Array, Array]:
-        """The indices of the tracks that count, and their mean rows."""
-        self._recent = {
-            track: [*self._recent.get(track, ()), row][-self._frames :]
-            for track, row in zip(ids.tolist(), rows, strict=True)
-        }
-        runs = list(self._recent.values())
-        lasting = [index for index, run in enumerate(runs) if len(run) == self._frames]
-        means = np.array([runs[index] for index in lasting]).mean(axis=1) if lasting else rows[:0]
-        return np.array(lasting, int), means
-
-
 @dataclass(frozen=True)
 class LinearHead:
     weights: Array

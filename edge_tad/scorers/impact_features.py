@@ -33,25 +33,20 @@ _FLOORS = {
     "stray_flow": 0.1,
     "stray_jolt": 0.1,
     "stray_flow_ahead": 0.2,
-    "stray_jolt_ahead": 0.2,
     "local_jolt": 0.3,
     "local_stray": 0.3,
-    "crossing": 0.2,
     "looming": 0.1,
     # What most of the picture does, which nothing in front of the lens can sway.
     "speed": 0.2,
     "speed_mostly": 0.1,
-    "speed_of_the_road": 0.2,
     "travel": 0.1,
     "jolt_everywhere": 0.05,
     "jolt_mostly": 0.05,
-    "jolt_in_every_band": 0.08,
     # Change that the flow does not explain. A bridge's is in the sky, and a crash's on the road.
     "change": 0.05,
     "unexplained": 0.05,
     "unexplained_ahead": 0.05,
     "intrusion_ahead": 2.0,
-    "intrusion_near": 2.0,
     "intrusion_everywhere": 0.5,
     "intrusion_of_the_sky": 1.0,
     "intrusion_of_the_road": 1.0,
@@ -61,6 +56,7 @@ _FLOORS = {
     "blanked_area": 0.01,
     "detailed_area": 0.01,
     "intruder_detail": 1.0,
+    "textured_area": 0.1,
     # The nearest road users, in heights of the picture.
     "height_ahead": 0.1,
     "height_near": 0.1,
@@ -73,10 +69,13 @@ _CUES = tuple(_FLOORS)
 _FLOOR_VALUES = np.array(list(_FLOORS.values()))
 # The first stage compares each cue with its own past, over two spans of time, and takes its level too.
 IMPACT_FEATURES = tuple(f"{cue}_{view}" for view in ("rise", "surge", "level") for cue in _CUES)
-_PACE_CUES = ("speed_mostly", "travel", "change")
+_PACE_CUES = ("advance", "travel", "change")
 _NEARNESS_CUES = _CUES[_CUES.index("height_ahead") :]
 # The first stage sums its cues, so a crowd that crosses close by can pass it with no jolt at all.
-_AT_IMPACT_CUES = (*_NEARNESS_CUES, "jolt_everywhere", "jolt_mostly", "tilt_jolt")
+_AT_IMPACT_CUES = (
+    *("height_ahead", "height_near", "looming_ahead", "looming_near"),
+    *("jolt_everywhere", "jolt_mostly", "tilt_jolt", "local_jolt"),
+)
 AFTERMATH_FEATURES = (
     "impact",
     "waited",
@@ -85,17 +84,17 @@ AFTERMATH_FEATURES = (
     *(f"{cue}_at_impact" for cue in _AT_IMPACT_CUES),
     "threat_at_impact",
 )
-_WAITING = AFTERMATH_FEATURES.index("unconfirmed")
+_HELD_BACK = AFTERMATH_FEATURES.index("unconfirmed")
 
 _AHEAD = np.exp(-((X / 0.55) ** 2) - ((Y - 0.1) / 0.4) ** 2)  # where the vehicle is going
 _NEAR = np.exp(-((X / 1.1) ** 2) - ((Y - 0.15) / 0.4) ** 2)  # and what passes the bonnet's corners
 _SKY = Y < -0.2
 _ROAD = (Y >= -0.2) & (Y < 0.2)
-_BONNET = Y >= 0.2
 _SIDES = np.abs(X) > 0.5
 _GRADIENT_ACROSS = gradient_matrix(CELLS[0]).T
 _GRADIENT_DOWN = gradient_matrix(CELLS[1])
 _INTRUDED = 12  # grey levels, in a cell that something came into
+_TEXTURED = 1.5  # grey levels of detail, in a cell that shows anything
 _USUAL_DETAIL_RATE = 0.08
 _PACE_RANGE = (0.6, 1.67)  # what repeated frames and rounded timestamps can do to the length of a step
 _MEAN_RATES = np.array([0.5, 0.25, 0.1, 0.04])[:, None]  # of four running means: a fifth of a second to 2.5 s
@@ -108,6 +107,8 @@ _CALM_IMPACT = -4.0  # the first stage's strength in ordinary driving. Anything 
 _SMOOTHING = 0.5
 _FOLLOWED_FRAMES = 25
 _CONFIRMING_S = 1.5
+_DARK_TO_LIT = (0.1, 0.25)  # shares of the picture that are textured
+_MOST_SLOWING = 1.0  # of a pace's logarithm. Every stop at a light goes beyond it, so more says nothing more
 _FRAMES_BEFORE = 8  # from an impact back to how the vehicle drove before it
 _NEARNESS_FRAMES = (11, 3)  # before and after an impact, in which what was hit may show
 _LAG_S = 0.3  # of the running means and the smoothing together
@@ -128,6 +129,12 @@ class ImpactCues:
     def speed(self) -> float:
         """How fast most of the picture moves: near 0 for a vehicle that stands, and about 2 in town traffic."""
         return float(self.lately[_CUES.index("speed_mostly")])
+
+    @property
+    def lit(self) -> float:
+        """From 0 to 1. A nearly black picture cannot show that the vehicle has stopped."""
+        area = np.expm1(self.lately[_CUES.index("textured_area")]) * _FLOORS["textured_area"]
+        return float(np.interp(area, _DARK_TO_LIT, (0, 1)))
 
 
 class ImpactFeatures:
@@ -174,15 +181,15 @@ class Aftermath:
         history = list(self._cues)
         strongest = max(self._impacts)
         peak = len(history) - len(self._impacts) + self._impacts.index(strongest)
-        waited = min((cues.time_s - history[peak].time_s) / _CONFIRMING_S, 1)
         before = history[max(peak - _FRAMES_BEFORE, 0)]
+        waited = min((cues.time_s - history[peak].time_s) / _CONFIRMING_S, 1) * max(before.lit, cues.lit)
         around = history[max(peak - _NEARNESS_FRAMES[0], 0) : peak + _NEARNESS_FRAMES[1] + 1]
         at_impact = np.array([[*each.now[_AT_IMPACT].tolist(), each.threat] for each in around])
-        since = (cues.now - before.lately)[_PACE] * waited
+        since = ((cues.now - before.lately)[_PACE] * waited).clip(-_MOST_SLOWING, _MOST_SLOWING)
         row = np.concatenate([[strongest, waited, 1 - waited], since, cues.now[_PACE] * waited, at_impact.max(axis=0)])
         box = around[int(at_impact[:, _AT_IMPACT_CUES.index("height_near")].argmax())].nearest_xyxy
         onsets_s = np.array([history[peak].time_s - _LAG_S])
-        return Candidates(row[None].astype(np.float32), box[None], onsets_s, waiting=_WAITING)
+        return Candidates(row[None].astype(np.float32), box[None], onsets_s, waiting=_HELD_BACK)
 
 
 def _flow_cues(motion: Motion, last: Motion) -> dict[str, float]:
@@ -194,7 +201,6 @@ def _flow_cues(motion: Motion, last: Motion) -> dict[str, float]:
     (pan_jolt, tilt_jolt, roll_jolt, zoom_jolt), stray_jolt = camera_part(motion.flow - pace * last.flow, trust)
     across, down = (axis.reshape(CELLS[::-1]) for axis in motion.flow)
     spreading = np.minimum(cv2.blur(across @ _GRADIENT_ACROSS, (5, 5)), cv2.blur(_GRADIENT_DOWN @ down, (5, 5)))
-    inwards = cv2.blur((-(motion.flow[0] - pan) * np.tanh(4 * X)).reshape(CELLS[::-1]), (3, 3))
     return {
         "pan": abs(pan),
         "tilt": abs(tilt),
@@ -209,10 +215,8 @@ def _flow_cues(motion: Motion, last: Motion) -> dict[str, float]:
         "stray_flow": motion.stray @ trust,
         "stray_jolt": stray_jolt @ trust,
         "stray_flow_ahead": motion.stray @ ahead,
-        "stray_jolt_ahead": stray_jolt @ ahead,
         "local_jolt": _peak(stray_jolt, _NEAR),
         "local_stray": _peak(motion.stray, _NEAR),
-        "crossing": (inwards.ravel() * _AHEAD).max(),
         "looming": (spreading.ravel() * _AHEAD).max(),
     }
 
@@ -224,10 +228,8 @@ def _wide_cues(motion: Motion, last: Motion) -> dict[str, float]:
     return {
         "jolt_everywhere": _quantile(jolts, trust, 0.15),
         "jolt_mostly": _quantile(jolts, trust, 0.4),
-        "jolt_in_every_band": min(_quantile(jolts[band], trust[band], 0.5) for band in (_SKY, _ROAD, _BONNET)),
         "intrusion_everywhere": _quantile(motion.intrusion, trust, 0.2),
         "speed_mostly": _quantile(speeds, trust, 0.3),
-        "speed_of_the_road": speeds[_ROAD] @ trust[_ROAD] / trust[_ROAD].sum(),
         "travel": _quantile(motion.stray[_SIDES], trust[_SIDES], 0.6),
     }
 
@@ -240,7 +242,6 @@ def _change_cues(motion: Motion, last: Motion, usual_detail: Array) -> dict[str,
         "unexplained": motion.unexplained.sum() / detail.sum(),
         "unexplained_ahead": motion.unexplained @ _AHEAD / (detail @ _AHEAD),
         "intrusion_ahead": _peak(motion.intrusion, _AHEAD),
-        "intrusion_near": _peak(motion.intrusion, _NEAR),
         "intrusion_of_the_sky": motion.intrusion[_SKY].mean(),
         "intrusion_of_the_road": motion.intrusion[_ROAD].mean(),
         "intruded_area": intruded.mean(),
@@ -248,6 +249,7 @@ def _change_cues(motion: Motion, last: Motion, usual_detail: Array) -> dict[str,
         "blanked_area": ((motion.detail < 0.35 * usual_detail) & (usual_detail > 2)).mean(),
         "detailed_area": (motion.detail > 2 * usual_detail + 1).mean(),
         "intruder_detail": motion.detail[intruded].sum() / (intruded.sum() + 3),
+        "textured_area": (motion.detail > _TEXTURED).mean(),
     }
 
 

@@ -62,6 +62,26 @@ def close_object(random: np.random.Generator) -> HardNegative:
     return applied
 
 
+def wiper(random: np.random.Generator) -> HardNegative:
+    """A dark blade sweeps there and back a few times, and blurs as it moves."""
+    pivot = random.uniform([0.1, 1.05], [0.9, 1.4]) * [WIDTH, HEIGHT]
+    side = random.choice([-1, 1])
+    period_s = random.uniform(0.9, 1.6)
+    sweeps = random.integers(1, 4)
+    half_width = random.uniform(3, 14)
+    tone = random.uniform(5, 50)
+
+    def applied(gray: Array, since_s: float) -> Array:
+        if (turns := since_s / period_s) > sweeps:
+            return gray
+        angle = 1 - np.cos(2 * np.pi * turns)
+        off_blade = np.abs(side * (_ACROSS - pivot[0]) * np.sin(angle) + (_DOWN - pivot[1]) * np.cos(angle))
+        blur = 2 + 10 * abs(np.sin(2 * np.pi * turns))
+        return (gray + np.clip((half_width - off_blade) / blur + 0.5, 0, 1) * (tone - gray)).astype(np.uint8)
+
+    return applied
+
+
 def wind(random: np.random.Generator) -> HardNegative:
     """A gust, which swings the camera by up to 2 % of its view."""
     reach = random.uniform([1, 1, 0], [7, 5, 0.5])
@@ -85,7 +105,7 @@ def _swung(offset: Callable[[float], Array]) -> HardNegative:
     return applied
 
 
-HARD_NEGATIVES = {"infrared": infrared, "close object": close_object, "wind": wind, "pothole": pothole}
+HARD_NEGATIVES = {"infrared": infrared, "close object": close_object, "wiper": wiper, "wind": wind, "pothole": pothole}
 EVERY_S = 5.0
 
 

@@ -33,7 +33,7 @@ from edge_tad.video.pictures import HEIGHT, WIDTH, ArrayPicture
 
 FOLDS = 5
 # The heads that raise accidents share 2 an hour.
-FALSE_ALERTS_PER_HOUR = {"fixed": {"wreck": 2.0}, "dashcam": {"aftermath": 1.0, "wreck": 1.0, "warning": 12.0}}
+FALSE_ALERTS_PER_HOUR = {"fixed": {"wreck": 2.0}, "dashcam": {"aftermath": 1.0, "wreck": 1.0, "warning": 10.0}}
 _TAIL_PEAKS = 18  # fewer make a noisy threshold. More make a high one, as the tail is lighter than exponential
 
 Manifests = Annotated[list[Path], typer.Argument(help="Tables of labelled clips, of both kinds of camera.")]

@@ -10,9 +10,9 @@ from edge_tad.alerts.head_fit import Bag, Prior, fit_head, fit_to_rows
 from edge_tad.alerts.lifecycle import HOLD_S
 from edge_tad.arrays import Array
 from edge_tad.scorers.collision_course import WARNING_FEATURES
-from edge_tad.scorers.fixed import WRECK_FEATURES
 from edge_tad.scorers.heads import CALM, HELD_FEATURES, Candidates, LinearHead
 from edge_tad.scorers.impact_features import AFTERMATH_FEATURES, Aftermath
+from edge_tad.scorers.wreck_features import WRECK_FEATURES
 from edge_tad.training.replays import Replay
 
 Heads = Mapping[str, LinearHead]
@@ -100,8 +100,8 @@ def _prior(weights: Mapping[str, float], pull: float, lowest: float, hidden: flo
     return Prior(LinearHead(start, -2.0), pulls, lowest, hidden)
 
 
-def fit_wreck(replays: Sequence[Replay], weight: float = 0.55, pull: float = 0.003) -> LinearHead:
-    prior = _prior(dict.fromkeys(WRECK_FEATURES, weight), pull, lowest=0, hidden=0.05)
+def fit_wreck(replays: Sequence[Replay], weight: float = 1.0, pull: float = 0.003) -> LinearHead:
+    prior = _prior(dict.fromkeys(WRECK_FEATURES, weight), pull, lowest=0, hidden=0.02)
     return fit_head(bags(replays, [wrecks(each) for each in replays], "wreck"), prior)
 
 
@@ -128,5 +128,5 @@ def fit_aftermath(replays: Sequence[Replay], proposed: Sequence[Proposed], pull:
 
 
 def fit_warning(replays: Sequence[Replay], pull: float = 0.001) -> LinearHead:
-    prior = _prior(dict.fromkeys(WARNING_FEATURES.names, 0.9), pull, lowest=0, hidden=0.3)
+    prior = _prior(dict.fromkeys(WARNING_FEATURES.names, 0.9), pull, lowest=0, hidden=0.12)
     return fit_head(bags(replays, [courses(each) for each in replays], "warning"), prior)
