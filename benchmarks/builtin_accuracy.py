@@ -15,7 +15,7 @@ from edge_tad.apps.evaluation.cases import Case, Trace
 from edge_tad.apps.evaluation.report import Estimate, Report, report
 from edge_tad.training.builtin import CAMERAS, Manifests, Work, accident_strengths, fitted, left_out_sources, replayed
 from edge_tad.training.heads import Heads, strengths_in
-from edge_tad.training.replays import AS_FILMED, Replay
+from edge_tad.training.replays import AS_FILMED, SIMULATED, Replay
 from edge_tad.training.splits import training_clips
 
 LEAST_OF_A_SOURCE = 5  # crashes; smaller sources are pooled
@@ -31,13 +31,17 @@ def main(manifests: Manifests, work: Work) -> None:
         for fitting, testing in left_out_sources(found):
             heads = fitted(fitting, wreck).heads
             judged += [(each, case_of(each, heads)) for each in testing]
-        wreck = wreck or fitted(found).heads["wreck"]
         filmed = [(each, case) for each, case in judged if each.take == AS_FILMED]
         print(f"\n{camera}: crashes caught | false alarms an hour | median delay")
         for name, chosen in groups(filmed).items():
             print(f"{name}: {summary(report(chosen, 'causal'))}")
         print(f"with the altered takes: {summary(report([case for _, case in judged], 'causal'))}")
         print_details(report([case for _, case in filmed], "causal"))
+        if camera == "fixed":
+            heads = fitted(found).heads
+            drawn = [case_of(each, heads) for each in found if each.clip.source == SIMULATED]
+            print(f"drawn junctions, which it was fitted on: {summary(report(drawn, 'causal'))}")
+            wreck = heads["wreck"]
 
 
 def case_of(replay: Replay, heads: Heads) -> Case:

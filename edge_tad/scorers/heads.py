@@ -14,8 +14,8 @@ from edge_tad.video.frames import Frame
 from edge_tad.video.pictures import HEIGHT, WIDTH
 
 CALM = -12.0  # the strength of a frame with no candidate
-# No clip is long enough to teach these, so their weights are set, and every fit holds them.
-HELD_FEATURES = {"usual_stop": 2.0, "unconfirmed": -4.5, "not_yet_standing": -3.5}
+# The clips are too short to teach these, or too few show a queue. So their weights are set, and every fit holds them.
+HELD_FEATURES = {"usual_stop": 2.0, "waiting_nearby": 1.5, "unconfirmed": -4.5, "not_yet_standing": -3.5}
 
 
 @dataclass(frozen=True)

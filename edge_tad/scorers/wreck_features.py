@@ -63,8 +63,10 @@ _SCALE = FeatureScale(
 WRECK_FEATURES = (*_SCALE.names, "not_yet_standing")
 NO_WRECKS = Candidates(np.zeros((0, len(WRECK_FEATURES)), np.float32), np.zeros((0, 4), np.float32), np.zeros(0))
 _HELD_BACK = WRECK_FEATURES.index("not_yet_standing")
-_MEETING = [WRECK_FEATURES.index(name) for name in ("closing", "crossing")]
-_JOLT = [WRECK_FEATURES.index(name) for name in ("both_jolted", "momentum_exchanged", "abruptness", "swerve")]
+_TRACES = ("speed", "closing", "crossing", "momentum_exchanged", "both_jolted", "swerve_nearby")
+_OF_OTHERS = [WRECK_FEATURES.index(name) for name in _TRACES[1:]]
+_DEFLECTION = [WRECK_FEATURES.index(name) for name in ("turning", "swerve")]
+_UNDEFLECTED = 0.2  # the share of their scale up to which others count, for a vehicle that stopped in a straight line
 _LEAST_AGE = 5  # frames
 _LAG = 6  # frames between the two velocities of a change
 _AVERAGED_FRAMES = 3
@@ -81,7 +83,6 @@ _WAITING_FRAMES = 20  # a vehicle that has stood for so long is in a queue, or p
 _TRACE_REACH = 2.2  # sizes
 _NEIGHBOUR_REACH = 3.5
 _COMPANION_REACH = 2.5
-_TRACES = ("speed", "closing", "crossing", "momentum_exchanged", "both_jolted", "swerve_nearby")
 
 
 @dataclass(frozen=True)
@@ -208,9 +209,11 @@ class WreckFeatures:
 
 
 def _without_passers_by(rows: Array) -> Array:
-    """Traffic that passes a queue closes in and overlaps too. A meeting counts only as far as something was jolted."""
+    """Traffic that passes a queue closes in and turns too. It counts as far as the vehicle was knocked aside."""
     rows = rows.copy()
-    rows[:, _MEETING] = np.minimum(rows[:, _MEETING], rows[:, _JOLT].max(axis=1, keepdims=True))
+    rows[:, _OF_OTHERS] = np.minimum(
+        rows[:, _OF_OTHERS], rows[:, _DEFLECTION].max(axis=1, keepdims=True) + _UNDEFLECTED
+    )
     return rows
 
 
