@@ -38,11 +38,12 @@ def with_levels(detector, *levels, scorers=None):
 @pytest.mark.parametrize("onset", [12, 13, 14])
 def test_tgu_net_skips_calm_frames_and_alerts_at_the_same_one(untrained, onset):
     random = np.random.default_rng(0)
-    frames = [noisy(junction()[50], random, 60 if onset <= index < onset + 2 else 1) for index in range(24)]
+    frames = [noisy(junction()[50], random, 60 if onset <= index < onset + 2 else 1) for index in range(28)]
     detector = with_levels(Detector.of(untrained["tgu"]), -39, -31, -20, -10)
     (_, (wanted,)), (results, (found,)) = both_ways(detector, frames)
     assert [result.skipped for result in results[4:10]] == [False, True, True] * 2
     assert (found.alert_s, found.end_s) == (wanted.alert_s, wanted.end_s)
+    assert results[-1].strength < -35 and not any(result.skipped for result in results[onset + 2 :])
 
 
 class WanderingBox(Runner):

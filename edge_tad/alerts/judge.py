@@ -22,6 +22,7 @@ from edge_tad.video.gate import FrameGate, FrameStatus
 from edge_tad.video.pictures import HEIGHT, WIDTH
 from edge_tad.video.zones import Zones
 
+_CALM_SHARE = 0.75  # of the way from a typical strength to an alert
 _MOVING_STEP_S = 0.25  # one frame in three, so that three bad frames in a row cannot all be missed
 _STILL_STEP_S = 0.45  # one frame in five
 _STILL_S = 4.0  # the longest that a scorer remembers, so that by then all it holds is the same still picture
@@ -35,13 +36,6 @@ _LABELS: dict[EventType, str] = {
     "stopped_vehicle": "a vehicle stands where traffic flows",
     "wrong_way": "a vehicle drives against the flow",
 }
-
-
-def _skipped_s(status: FrameStatus, last: ScorerOutput, calm_below: float) -> float:
-    """For how long `last` may stand for later frames too. A scorer that follows road users needs each that moves."""
-    if last.strength >= calm_below:
-        return 0
-    return _STILL_STEP_S if status.still_s >= _STILL_S else _MOVING_STEP_S if last.may_skip else 0
 
 
 @dataclass(frozen=True)
@@ -80,7 +74,7 @@ class Judge:
     ) -> None:
         """With no `stop_map` it does not learn where traffic stops."""
         calibration = model.manifest.calibration
-        calm_below = (calibration.typical + calibration.low) / 2 if skip else -math.inf
+        calm_below = calibration.typical + _CALM_SHARE * (calibration.low - calibration.typical) if skip else -math.inf
         self.seen_s = -math.inf  # the time of its last frame
         self._model = model
         self._camera = model.manifest.camera
@@ -145,9 +139,9 @@ class Judge:
             self.drop_candidate()
         output = self._score(status) if status.usable else None
         score = score_of(output.strength, self._model.manifest.calibration) if output else None
-        self._is_eager = output is not None and not _skipped_s(status, output, self._options.calm_below)
         if output:
             findings += self._scorer_findings(output, frame.time_s)
+        self._is_eager = output is not None and not self._skipped_s(status, output)
         findings += [replace(each, if_it_ends=True) for each in self._undecided]
         findings += self._incident_findings(status, output.traffic if output else None)
         motion_step_s = self._gate.freeze_detector.motion_step_s
@@ -160,7 +154,7 @@ class Judge:
             self._scored = None
         if self._scored:
             last_frame, last = self._scored
-            if frame.time_s - last_frame.time_s < _skipped_s(status, last, self._options.calm_below):
+            if frame.time_s - last_frame.time_s < self._skipped_s(status, last):
                 if last.may_skip:
                     self._scorer.skip(frame)
                 return replace(last, skipped=True)
@@ -170,10 +164,20 @@ class Judge:
         self._scored = (frame, output) if output else None
         return output
 
+    def _skipped_s(self, status: FrameStatus, last: ScorerOutput) -> float:
+        """For how long `last` may stand for later frames too. Not in an accident, whose end one frame can put off."""
+        if last.strength >= self._options.calm_below or self._in_accident:
+            return 0
+        return _STILL_STEP_S if status.still_s >= _STILL_S else _MOVING_STEP_S if last.may_skip else 0
+
+    @property
+    def _in_accident(self) -> bool:
+        return self.seen_s - self._accident_s <= HOLD_S
+
     def _scorer_findings(self, output: ScorerOutput, time_s: float) -> list[Finding]:
         if accidents := self._accident_findings(output):
             self._accident_s = time_s
-        if time_s - self._accident_s <= HOLD_S:  # all that it sees belongs to that accident
+        if self._in_accident:  # all that it sees belongs to that accident
             self.drop_candidate()
             return accidents
         self._undecided = self._accident_findings(output.if_it_ends)
@@ -203,7 +207,7 @@ class Judge:
             if self._stop_map:
                 self._stop_map.forget()
         if self._stop_map and traffic is not None:
-            self._stop_map.step(traffic, frame.time_s, is_accident=frame.time_s - self._accident_s <= HOLD_S)
+            self._stop_map.step(traffic, frame.time_s, is_accident=self._in_accident)
         if status.restart:
             for detector in self._incident_detectors.values():
                 detector.forget_tracks()
