@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 import pytest
-from filming import drive, ended, feed, junction
+from filming import drive, ended, feed, junction, noisy, texture
 
 from edge_tad.scorers.impact_features import AFTERMATH_FEATURES
 
@@ -32,3 +32,14 @@ def test_a_nearly_black_picture_confirms_no_stop(dashcam, lit_columns, unconfirm
     results = feed(dashcam.stream(), [image * is_lit for image in drive()[20:65]])
     (row,) = results[-1].observations[-1].output.rows["aftermath"]
     assert row[AFTERMATH_FEATURES.index("unconfirmed")] == unconfirmed
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_a_knock_that_turns_the_dashcam_is_no_cut_and_its_history_is_kept(dashcam, is_cut):
+    road = texture(0)[:216, :384]
+    later = texture(1)[:216, :384] if is_cut else texture(0)[20:236, :384]
+    random = np.random.default_rng(0)
+    results = feed(
+        dashcam.stream(), [noisy(image[..., None], random) for image in [road] * 15 + [later] * 5], pixel_format="gray"
+    )
+    assert (results[14].valid, results[-1].valid) == (True, not is_cut)

@@ -21,6 +21,7 @@ _THUMBNAIL_SIZE = (48, 32)
 _LEAST = {"fixed": (0.3, 18), "dashcam": (0.5, np.inf)}
 _ABRUPT = 2.0  # times the change between the frames before it, and between those after it
 _CALM_FRAMES = 5
+_KNOCKED_RESIDUAL = 0.3  # optical flow leaves less of a dashcam that a crash has knocked aside, and more of a cut
 
 _SEAM_SIZE = (96, 64)
 _SEAM_PIXELS = np.dstack(np.meshgrid(*map(np.arange, _SEAM_SIZE))).astype(np.float32)
@@ -60,11 +61,14 @@ class CutDetector:
 
     def __init__(self, camera: str) -> None:
         self._least = np.array(_LEAST[camera])
+        self._may_be_knocked = camera == "dashcam"
         self._last: Thumbnail | None = None
+        self._grays: deque[Array] = deque(maxlen=3)
         self._changes: deque[Array] = deque(maxlen=_CALM_FRAMES)
         self._suspected = np.zeros(2, bool)
 
-    def see(self, thumbnail: Thumbnail) -> Cut:
+    def see(self, gray: Array, thumbnail: Thumbnail) -> Cut:
+        self._grays.append(gray)
         last, self._last = self._last, thumbnail
         if last is None:
             return Cut.NONE
@@ -73,6 +77,8 @@ class CutDetector:
         self._changes.append(change)
         view, light = self._suspected & (before[-1] > _ABRUPT * change)
         self._suspected = (change > self._least) & (change > _ABRUPT * np.max(before, axis=0))
+        if view and self._may_be_knocked:
+            view = _flow_residual(_shrunk(self._grays[0]), _shrunk(self._grays[1])) > _KNOCKED_RESIDUAL
         if view or light:
             return Cut.VIEW if view else Cut.LIGHT
         return Cut.SUSPECTED if self._suspected.any() else Cut.NONE

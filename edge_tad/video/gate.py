@@ -144,7 +144,7 @@ class FrameGate:
         broken = last is None or frame.time_s - last.time_s > LONGEST_STEP_S or frame.bars != last.bars
         if broken:
             self._cut_detector = CutDetector(self._camera)
-        cut = self._cut_detector.see(thumbnail)
+        cut = self._cut_detector.see(frame.gray, thumbnail)
         if cut is Cut.SUSPECTED:
             return FrameStatus(frame)
         self._last_usable = frame
