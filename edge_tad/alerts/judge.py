@@ -1,6 +1,7 @@
 """Takes one camera's frames through the gate and one model, to scores and findings. Calm frames may be skipped."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -22,7 +23,8 @@ from edge_tad.video.gate import FrameGate, FrameStatus
 from edge_tad.video.pictures import HEIGHT, WIDTH
 from edge_tad.video.zones import Zones
 
-_CALM_SHARE = 0.75  # of the way from a typical strength to an alert
+# Shares of the way from a typical strength to an alert. TGU-Net goes back for skipped frames, so it may go nearer.
+_CALM_SHARES = defaultdict(lambda: 0.5, tgu=0.75)
 _MOVING_STEP_S = 0.25  # one frame in three, so that three bad frames in a row cannot all be missed
 _STILL_STEP_S = 0.45  # one frame in five
 _STILL_S = 4.0  # the longest that a scorer remembers, so that by then all it holds is the same still picture
@@ -74,7 +76,8 @@ class Judge:
     ) -> None:
         """With no `stop_map` it does not learn where traffic stops."""
         calibration = model.manifest.calibration
-        calm_below = calibration.typical + _CALM_SHARE * (calibration.low - calibration.typical) if skip else -math.inf
+        calm_share = _CALM_SHARES[model.manifest.scorer]
+        calm_below = calibration.typical + calm_share * (calibration.low - calibration.typical) if skip else -math.inf
         self.seen_s = -math.inf  # the time of its last frame
         self._model = model
         self._camera = model.manifest.camera
