@@ -5,6 +5,7 @@ Lengths are pixels of the optical flow's picture, speeds are for a tenth of a se
 
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -130,7 +131,7 @@ class ImpactCues:
         """How fast most of the picture moves: near 0 for a vehicle that stands, and about 2 in town traffic."""
         return float(self.lately[_CUES.index("speed_mostly")])
 
-    @property
+    @cached_property
     def lit(self) -> float:
         """From 0 to 1. A nearly black picture cannot show that the vehicle has stopped."""
         area = np.expm1(self.lately[_CUES.index("textured_area")]) * _FLOORS["textured_area"]

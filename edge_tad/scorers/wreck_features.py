@@ -93,6 +93,7 @@ class _Vehicles:
     centres: Array
     sizes: Array
     novelty: Array
+    trusted: Array
 
     @classmethod
     def of(cls, scene: Scene) -> "_Vehicles":
@@ -100,7 +101,7 @@ class _Vehicles:
         velocities = smoothed_velocities(tracks)
         speeds = np.hypot(velocities[..., 0], velocities[..., 1])
         novelty = tracks["past"][:, :3, NOVELTY].mean(axis=1)
-        return cls(tracks, velocities, speeds, centres(tracks["box"]), sizes(tracks["box"]), novelty)
+        return cls(tracks, velocities, speeds, centres(tracks["box"]), sizes(tracks["box"]), novelty, trusted(tracks))
 
 
 class _Traces:
@@ -111,7 +112,7 @@ class _Traces:
 
     def record(self, vehicles: _Vehicles, time_s: float) -> None:
         tracks = vehicles.tracks
-        sure = trusted(tracks)
+        sure = vehicles.trusted
         now = vehicles.velocities[:, 0]
         before = np.where(tracks["age"][:, None] >= _LEAST_AGE + SMOOTHED_FRAMES, vehicles.velocities[:, _LAG - 1], now)
         moving = np.flatnonzero(sure & (np.maximum(vehicles.speeds[:, 0], np.hypot(*before.T)) > _MOVING))
@@ -203,8 +204,10 @@ class WreckFeatures:
             return chosen, {}
         found, left_s = self._traces.near(vehicles.centres[chosen], vehicles.sizes[chosen])
         found["onset_s"] = np.where(found["closing"] > _DRIVING, left_s["closing"], left_s["speed"])
-        found["new_share"] = _new_shares(scene, vehicles.tracks[chosen])
-        kept = (found["speed"] > _DRIVING) & (found["new_share"] > _LEAST_NEW_SHARE)
+        found["new_share"] = np.zeros(len(chosen), np.float32)
+        if (stirred := found["speed"] > _DRIVING).any():  # the pixels cost the most, so they are compared last
+            found["new_share"][stirred] = _new_shares(scene, vehicles.tracks[chosen[stirred]])
+        kept = found["new_share"] > _LEAST_NEW_SHARE
         return chosen[kept], {name: values[kept] for name, values in found.items()}
 
 
@@ -281,11 +284,10 @@ def _surroundings(vehicles: _Vehicles, chosen: Array) -> dict[str, Array]:
     just_stopped = (speeds < 0.3) * np.clip(2 * vehicles.novelty, 0, 1) * np.clip(top_speeds, 0, 1)
     alike = _like_sized(vehicles.sizes, own_sizes)
     beside = np.clip(_COMPANION_REACH - distances, 0, 1) * alike
-    sure = trusted(vehicles.tracks)
-    waiting = sure & (vehicles.speeds[:, :_WAITING_FRAMES].max(axis=1) < 0.3)
+    waiting = vehicles.trusted & (vehicles.speeds[:, :_WAITING_FRAMES].max(axis=1) < 0.3)
     return {
         "stopped_companion": (beside * just_stopped).max(axis=1),
         "driving_nearby": (near * np.clip(speeds / _DRIVING - 0.5, 0, 1)).sum(axis=1),
         "waiting_nearby": (near * alike * waiting).sum(axis=1),
-        "driving_in_view": np.full(len(chosen), np.count_nonzero(sure & (top_speeds > _DRIVING))),
+        "driving_in_view": np.full(len(chosen), np.count_nonzero(vehicles.trusted & (top_speeds > _DRIVING))),
     }
